@@ -1,0 +1,1 @@
+"""Private. The C++ kernels in src/, and the code that loads, checks and chooses them."""

@@ -1,0 +1,53 @@
+"""Chooses the instruction set for this machine."""
+
+import json
+import platform
+from contextlib import suppress
+
+from localspec import files
+from localspec.errors import LocalspecError
+from localspec.kernels import self_test
+from localspec.kernels.library import KernelsUnavailableError, Library
+
+_INSTRUCTION_SETS = ("avx512", "avx2")
+# Known to beat llama.cpp's kernels (docs/performance.md). Any other has to win a timing on the user's machine.
+_TIMED = ("avx2",)
+_CACHE_VERSION = 1
+
+
+def choose(library: Library, wanted: str) -> str:
+    """An instruction set that passed its self-test: the one `wanted`, or the fastest for 'auto'."""
+    if wanted != "auto":
+        self_test.check(library, wanted)
+        return wanted
+    working, problem = [], KernelsUnavailableError(f"this {platform.machine()} CPU has none of their instruction sets")
+    for isa in _INSTRUCTION_SETS:
+        if library.can_run(isa.encode()):
+            try:
+                self_test.check(library, isa)
+                working.append(isa)
+            except KernelsUnavailableError as error:
+                problem = error
+    if not working:
+        raise problem
+    fastest = working[0] if working[0] in _TIMED else _fastest(library, working)
+    if fastest is None:
+        raise KernelsUnavailableError("llama.cpp's own were faster on this CPU")
+    return fastest
+
+
+def _fastest(library: Library, candidates: list[str]) -> str | None:
+    cache = files.home() / "kernel-timing.json"
+    key = {"version": _CACHE_VERSION, "candidates": candidates, "built": library.path.stat().st_mtime}
+    choices = [*candidates, None]
+    with suppress(LocalspecError, ValueError):
+        stored = json.loads(files.read_text(cache))
+        for choice in choices:
+            if stored == {**key, "fastest": choice}:
+                return choice
+    fastest = min(choices, key=lambda isa: self_test.time_product(library, isa))
+    with suppress(LocalspecError, OSError):  # without the cache, the timing just runs again
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(cache) as partial:
+            partial.write_text(json.dumps({**key, "fastest": fastest}))
+    return fastest

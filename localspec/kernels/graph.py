@@ -1,0 +1,65 @@
+"""Runs single ggml operations on NumPy arrays, with or without our kernels."""
+
+import ctypes
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.kernels.ggml import Ggml, InitParams
+from localspec.kernels.library import Session
+
+
+def quantize(ggml: Ggml, values: NDArray[Any], type_name: str) -> NDArray[np.uint8]:
+    """The bytes of each row of `values` in that ggml type."""
+    values = np.ascontiguousarray(values, np.float32)
+    type_id, columns = ggml.type_ids[type_name], values.shape[-1]
+    out = np.empty((*values.shape[:-1], ggml.row_size(type_id, columns)), np.uint8)
+    ggml.quantize_chunk(type_id, values.ctypes.data, out.ctypes.data, 0, values.size // columns, columns, None)
+    return out
+
+
+class Graph:
+    """Shapes are NumPy's, the reverse of ggml's."""
+
+    def __init__(self, ggml: Ggml, megabytes: int = 32) -> None:
+        self.ggml = ggml
+        self.context = ggml.init(InitParams(megabytes << 20, None, False))
+        self._writes: list[int] = []
+
+    def __enter__(self) -> "Graph":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.ggml.free(self.context)
+
+    def tensor(self, raw: NDArray[Any], type_name: str, shape: tuple[int, ...], name: str = "") -> int:
+        sizes = (ctypes.c_int64 * len(shape))(*reversed(shape))
+        tensor: int = self.ggml.new_tensor(self.context, self.ggml.type_ids[type_name], len(shape), sizes)
+        ctypes.memmove(self.ggml.get_data(tensor), raw.tobytes(), raw.nbytes)
+        self.ggml.set_name(tensor, name.encode())
+        return tensor
+
+    def floats(self, values: NDArray[Any], type_name: str = "f32", name: str = "") -> int:
+        return self.tensor(quantize(self.ggml, values, type_name), type_name, values.shape, name)
+
+    def cache(self, rows: NDArray[Any], cells: NDArray[Any], size: int) -> int:
+        """An F16 cache of `size` cells, as attention sees it. The next `run` writes (token, head, element) `rows`."""
+        tokens, heads, head_size = rows.shape
+        width = heads * head_size
+        cache = self.floats(np.zeros((size, width)), "f16")
+        indexes = self.tensor(cells.astype(np.int64), "i64", (tokens,))
+        self._writes.append(self.ggml.set_rows(self.context, cache, self.floats(rows.reshape(-1, width)), indexes))
+        return int(self.ggml.view_3d(self.context, cache, head_size, size, heads, 2 * width, 2 * head_size, 0))
+
+    def run(self, node: int, shape: tuple[int, ...], session: Session | None, threads: int = 1) -> NDArray[np.float32]:
+        graph = self.ggml.new_graph(self.context)
+        for step in *self._writes, node:
+            self.ggml.build_forward_expand(graph, step)
+            if session:
+                session.library.visit(step, True, session.handle)
+        self._writes.clear()
+        self.ggml.graph_compute_with_ctx(self.context, graph, threads)
+        raw = ctypes.string_at(self.ggml.get_data(node), 4 * math.prod(shape))
+        return np.frombuffer(raw, np.float32).reshape(shape)

@@ -1,0 +1,78 @@
+"""Loads the compiled kernels (src/exports.cpp)."""
+
+import ctypes
+import itertools
+from collections.abc import Callable
+from ctypes import c_bool, c_char_p, c_int, c_int32, c_int64, c_void_p
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from localspec import kernels
+from localspec.kernels.ggml import Ggml
+
+# In the order of `OpIds` in src/ggml_abi.h.
+_OPS = ("NONE", "CUSTOM", "MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT", "SET_ROWS", "VIEW", "RESHAPE", "PERMUTE")
+
+
+class KernelsUnavailableError(Exception):
+    """Says why the kernels cannot be used."""
+
+
+def built_library() -> Path:
+    # An editable install keeps compiled files in a second folder of the package.
+    for folder in kernels.__path__:
+        for suffix in ".so", ".dll":
+            if (path := Path(folder, f"localspec_kernels{suffix}")).exists():
+                return path
+    raise KernelsUnavailableError("they were not built; reinstall localspec with a C++17 compiler")
+
+
+class Library:
+    def __init__(self, path: Path, ggml: Ggml) -> None:
+        try:
+            library = ctypes.CDLL(str(path))
+            ops, types = ggml.op_ids, ggml.type_ids
+        except (OSError, AttributeError) as error:
+            raise KernelsUnavailableError(f"they cannot be loaded ({error}); reinstall localspec") from error
+
+        def bind(name: str, *signature: Any) -> Any:
+            return ctypes.CFUNCTYPE(*signature)((f"localspec_{name}", library))
+
+        self.path, self.ggml = path, ggml
+        self.visit = bind("visit", c_bool, c_void_p, c_bool, c_void_p)
+        self.can_run = bind("can_run", c_bool, c_char_p)
+        self.open = bind("open", c_void_p, c_char_p, c_void_p, c_int, c_bool)
+        self.close = bind("close", None, c_void_p)
+        self.failure = bind("failure", c_char_p, c_void_p)
+        self.left_to_ggml = bind("left_to_ggml", c_char_p, c_void_p, c_int)
+        self.abi_matches = bind("abi_matches", c_bool, *[c_void_p] * 6, c_int64)
+        self.formats = _names(bind("format_name", c_char_p, c_int))
+        ids = [ops[name] for name in _OPS] + [types[name] for name in self.formats]
+        self.ids = (c_int32 * len(ids))(*ids)
+
+
+class Session:
+    """The kernels' state for one context: repacked weights and the order of its cache."""
+
+    def __init__(self, library: Library, isa: str, threads: int, *, weights_are_mapped: bool = False) -> None:
+        self.library, self.isa = library, isa
+        self.handle: int | None = library.open(isa.encode(), library.ids, threads, weights_are_mapped)
+        if not self.handle:
+            raise KernelsUnavailableError(f"this CPU or this build has no {isa}")
+
+    def failure(self) -> str:
+        """Why the results cannot be used, or nothing."""
+        return (self.library.failure(self.handle) or b"").decode()
+
+    def left_to_ggml(self) -> list[str]:
+        """The products, by weight name, and attention that ran on llama.cpp's kernels so far."""
+        return _names(partial(self.library.left_to_ggml, self.handle))
+
+    def close(self) -> None:
+        self.library.close(self.handle)
+        self.handle = None
+
+
+def _names(name_at: Callable[[int], bytes]) -> list[str]:
+    return [name.decode(errors="replace") for name in itertools.takewhile(bool, map(name_at, itertools.count()))]

@@ -1,0 +1,63 @@
+"""Checks the kernels against the loaded ggml before a model depends on them."""
+
+import time
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.kernels.graph import Graph
+from localspec.kernels.library import KernelsUnavailableError, Library, Session
+
+_ROWS, _COLUMNS, _TOKENS = 19, 256, 3
+_HEADS, _HEAD_SIZE, _CELLS = 2, 64, 32
+
+
+def check(library: Library, isa: str) -> None:
+    """Raises unless every weight type, and attention, give what ggml's own kernels give."""
+    with Graph(library.ggml) as graph, closing(Session(library, isa, 1)) as session:
+        for name in *library.formats, "attention":
+            run = _attention if name == "attention" else partial(_product, library, name)
+            ours, expected = run(graph, session), run(graph, None)
+            if session.left_to_ggml() or not np.abs(ours - expected).max() <= 0.05 * np.abs(expected).max():
+                raise KernelsUnavailableError(f"their self-test failed on {name} with {isa}")
+
+
+def _product(library: Library, type_name: str, graph: Graph, session: Session | None) -> NDArray[np.float32]:
+    ggml, random = library.ggml, np.random.default_rng(0)
+    x = graph.floats(random.standard_normal((_TOKENS, _COLUMNS)))
+    weights = graph.floats(random.standard_normal((_ROWS, _COLUMNS)), type_name, "test.weight")
+    product = ggml.mul_mat(graph.context, weights, x)
+    if not library.abi_matches(library.ids, product, weights, x, ggml.get_data(product), ggml.get_name(product), _ROWS):
+        raise KernelsUnavailableError("this llama.cpp lays out its tensors differently; reinstall localspec")
+    return graph.run(product, (_TOKENS, _ROWS), session)
+
+
+def _attention(graph: Graph, session: Session | None) -> NDArray[np.float32]:
+    random = np.random.default_rng(0)
+    queries = graph.floats(random.standard_normal((_HEADS, _TOKENS, _HEAD_SIZE)))
+    keys, values = (
+        graph.cache(random.standard_normal((_CELLS, _HEADS, _HEAD_SIZE)), np.arange(_CELLS), _CELLS) for _ in range(2)
+    )
+    mask = graph.floats(np.triu(np.full((_TOKENS, _CELLS), -np.inf), _CELLS - _TOKENS), "f16")
+    node = graph.ggml.flash_attn_ext(graph.context, queries, keys, values, mask, 0.125, 0, 0)
+    return graph.run(node, (_TOKENS, _HEADS, _HEAD_SIZE), session)
+
+
+def time_product(library: Library, isa: str | None) -> float:
+    """Seconds for a typical verification product with that instruction set, or with ggml's own kernels."""
+    rows, columns, tokens = 512, 2048, 5
+    random = np.random.default_rng(0)
+    session = Session(library, isa, 1) if isa else None
+    with Graph(library.ggml) as graph:
+        weights = graph.floats(random.standard_normal((rows, columns)), "q4_K", "test.weight")
+        product = library.ggml.mul_mat(graph.context, weights, graph.floats(random.standard_normal((tokens, columns))))
+        times = []
+        for _ in range(50):
+            start = time.perf_counter()
+            graph.run(product, (tokens, rows), session)
+            times.append(time.perf_counter() - start)
+    if session:
+        session.close()
+    return min(times)

@@ -1,0 +1,105 @@
+// FLASH_ATTN_EXT as a custom operation.
+#include <algorithm>
+#include <limits>
+
+#include "session.h"
+
+namespace localspec {
+namespace {
+
+// FLASH_ATTN_EXT's own op_params.
+struct Options {
+    float scale, alibi, softcap;
+};
+
+struct Params {
+    const std::vector<Run> *runs;
+    const Cache *keys, *values;
+    float scale, softcap;
+};
+
+// Some of the queries that one cache head serves. They are numbered by token, then by query head.
+struct QueryTile {
+    const Run *run;
+    int first, count;
+};
+
+void list_tiles(const std::vector<Run> &runs, int heads_served, int most_queries, std::vector<QueryTile> &tiles) {
+    tiles.clear();
+    for (const Run &run : runs)
+        split_evenly(static_cast<int>(run.windows.size()) * heads_served, most_queries, [&](int first, int count) {
+            tiles.push_back({&run, first, count});
+        });
+}
+
+Query query_at(const Tensor *node, int64_t token, int64_t head, Window window) {
+    const Tensor *q = node->src[0], *sinks = node->src[4];
+    return {
+        reinterpret_cast<const float *>(q->data + token % q->ne[1] * q->nb[1] + head * q->nb[2] + token / q->ne[1] * q->nb[3]),
+        reinterpret_cast<float *>(node->data + head * node->nb[1] + token * node->nb[2]),
+        window,
+        sinks ? reinterpret_cast<const float *>(sinks->data)[head] : -std::numeric_limits<float>::infinity(),
+    };
+}
+
+void run_attention(Tensor *node, int thread, int threads, void *user) {
+    Session &session = *static_cast<Session *>(user);
+    const Worker worker = {thread, std::min(threads, session.team.size())};
+    if (worker.index >= worker.count || session.failure) return;
+    if (worker.index == 0 && !session.runs_are_spent) session.runs_are_spent = true;
+    const auto params = params_of<Params>(node);
+    const auto heads_served = static_cast<int>(node->src[0]->ne[2] / params.keys->heads);
+    thread_local std::vector<QueryTile> tiles;
+    thread_local std::vector<float> scores;
+    list_tiles(*params.runs, heads_served, session.isa.tile_tokens, tiles);
+
+    session.team.share(worker, params.keys->heads * tiles.size(), [&](int64_t unit) {
+        const int64_t head = unit / tiles.size();
+        const auto [run, first, count] = tiles[unit % tiles.size()];
+        Query queries[kMostTileTokens];
+        for (int i = 0; i < count; i++) {
+            const int token = (first + i) / heads_served;
+            queries[i] = query_at(node, run->first_token + token, head * heads_served + (first + i) % heads_served, run->windows[token]);
+        }
+        // With room for the vector that pads the softmax.
+        const size_t row_floats = (run->cells.size() / kWidestVector + 2) * kWidestVector;
+        if (scores.size() < row_floats * count) scores.resize(row_floats * count);
+        session.isa.attention.attend[count - 1]({queries, params.keys->head(head), params.values->head(head), run->cells.data(),
+                                                 params.scale, params.softcap, scores.data(), row_floats});
+    });
+}
+
+// Gives the node this batch's cells. Layers that share a mask share their runs.
+void prepare(Session &session, Tensor *node, Params params) {
+    if (session.runs_are_spent) session.runs.clear(), session.runs_are_spent = false;
+    const auto [entry, is_new] = session.runs.try_emplace(node->src[3]);
+    if (is_new) entry->second = find_runs(*params.keys, node->src[3], node->src[5]);
+    params.runs = &entry->second;
+    take_over(node, session.ids.ops, run_attention, &session, params);
+}
+
+}  // namespace
+
+bool take_attention(Session &session, Tensor *node) {
+    const Tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
+    Options options;
+    std::memcpy(&options, node->op_params, sizeof options);
+    if (options.alibi != 0 || session.format_of(q) != Format::F32 || k->ne[2] != v->ne[2]) return false;
+    // The mask is read before the graph runs, so it must be one of the graph's inputs, which hold only 0 and -inf.
+    if (!mask || mask->op != session.ids.ops.none || session.format_of(mask) != Format::F16) return false;
+    if (mask->ne[1] != q->ne[1] || mask->ne[2] != 1 || mask->ne[3] != q->ne[3]) return false;
+    Cache *keys = cache_behind(session, k), *values = cache_behind(session, v);
+    if (keys == values || !can_take_cache(keys, k, Cache::Role::Keys) || !can_take_cache(values, v, Cache::Role::Values)) return false;
+    take_cache(session, *keys, k, Cache::Role::Keys);
+    take_cache(session, *values, v, Cache::Role::Values);
+    prepare(session, node, {nullptr, keys, values, options.scale, options.softcap});
+    return true;
+}
+
+bool refresh_attention(Session &session, Tensor *node) {
+    if (!is_taken_over_by(node, session.ids.ops, run_attention)) return false;
+    prepare(session, node, params_of<Params>(node));
+    return true;
+}
+
+}  // namespace localspec

@@ -1,0 +1,145 @@
+// Attention in three passes: scores, softmax, weighted values. A score depends on one query and one key, and both
+// sums run over the query's own window in position order, so neither the batch nor the cells' order shows.
+#pragma once
+
+#include <math.h>
+
+#include "isa.h"
+#include "unroll.h"
+
+namespace localspec {
+namespace {
+
+template <class V> struct Attention {
+    using Floats = typename V::Floats;
+    static constexpr int kLanes = V::kLanes, kVectors = kCacheTile / kLanes;
+
+    static void store_key(const float *key, const CacheHead &head, int cell) {
+        uint16_t *out = head.data + static_cast<size_t>(cell / kCacheTile) * head.size * kCacheTile + cell % kCacheTile;
+        for (int i = 0; i < head.size; i += kLanes) {
+            uint16_t halves[kLanes];
+            V::store_f16(halves, V::load(key + i));
+            UNROLLED for (int j = 0; j < kLanes; j++) out[(i + j) * kCacheTile] = halves[j];
+        }
+    }
+
+    static void store_value(const float *value, const CacheHead &head, int cell) {
+        for (int i = 0; i < head.size; i += kLanes)
+            V::store_f16(head.data + (i / kCacheTile * head.cells + cell) * kCacheTile + i % kCacheTile, V::load(value + i));
+    }
+
+    // `queries` has the N queries' first elements, then their second, and so on.
+    template <int N> static LOCALSPEC_INLINE void score_tile(const float *queries, const uint16_t *keys, int size, float *out, size_t row_floats) {
+        Floats dots[N][kVectors];
+        UNROLLED for (int q = 0; q < N; q++) UNROLLED for (int v = 0; v < kVectors; v++) dots[q][v] = V::splat(0);
+        for (int i = 0; i < size; i += 2, keys += 2 * kCacheTile, queries += 2 * N) {
+            V::prefetch(reinterpret_cast<uintptr_t>(keys) + kPrefetchBytes * 2);
+            UNROLLED for (int j = 0; j < 2; j++) {
+                Floats cells[kVectors];
+                UNROLLED for (int v = 0; v < kVectors; v++) cells[v] = V::load_f16(keys + j * kCacheTile + v * kLanes);
+                UNROLLED for (int q = 0; q < N; q++)
+                    UNROLLED for (int v = 0; v < kVectors; v++) dots[q][v] = V::mul_add(cells[v], V::splat(queries[j * N + q]), dots[q][v]);
+            }
+        }
+        UNROLLED for (int q = 0; q < N; q++) UNROLLED for (int v = 0; v < kVectors; v++) V::store(out + q * row_floats + v * kLanes, dots[q][v]);
+    }
+
+    template <int N> static void score(const AttentionTask &task, const int32_t *cells, int count) {
+        const int size = task.keys.size;
+        float queries[kLargestHead * N];
+        for (int i = 0; i < size; i++) UNROLLED for (int q = 0; q < N; q++) queries[i * N + q] = task.queries[q].values[i] * task.scale;
+        for (int c = 0; c < count;) {
+            const int first_cell = cells[c] / kCacheTile * kCacheTile;
+            // Usually the tile's cells come next, in order. Otherwise ours are picked out of it.
+            int32_t disorder = count - c < kCacheTile;
+            if (!disorder) UNROLLED for (int i = 0; i < kCacheTile; i++) disorder |= cells[c + i] ^ (first_cell + i);
+            float tile[N][kCacheTile];
+            score_tile<N>(queries, task.keys.data + static_cast<size_t>(first_cell) * size, size, disorder ? tile[0] : task.scores + c,
+                          disorder ? kCacheTile : task.score_row_floats);
+            if (!disorder) c += kCacheTile;
+            else for (; c < count && cells[c] / kCacheTile * kCacheTile == first_cell; c++)
+                for (int q = 0; q < N; q++) task.scores[q * task.score_row_floats + c] = tile[q][cells[c] - first_cell];
+        }
+    }
+
+    // Exact enough for x <= 0. Stops short of denormals, which are slow.
+    static LOCALSPEC_INLINE Floats exp(Floats x) {
+        x = V::max(x, V::splat(-60));
+        const auto powers = V::round(V::mul(x, V::splat(1.44269504f)));
+        const Floats rest = V::mul_sub_from(V::to_floats(powers), V::splat(0.69314718f), x);
+        constexpr float kTaylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+        Floats sum = V::splat(1 / 720.f);
+        UNROLLED for (int i = 0; i < 6; i++) sum = V::mul_add(sum, rest, V::splat(kTaylor[i]));
+        return V::mul(sum, V::power_of_two(powers));
+    }
+
+    // Turns scores into weights, and returns what they must be divided by.
+    static float softmax(float *scores, int count, float softcap, float sink) {
+        if (softcap != 0)
+            for (int i = 0; i < count; i++) scores[i] = softcap * tanhf(scores[i] / softcap);
+        V::store(scores + count, V::splat(-INFINITY));
+        Floats largest = V::splat(sink);
+        for (int i = 0; i < count; i += kLanes) largest = V::max(largest, V::load(scores + i));
+        const float top = V::max_of(largest);
+        Floats total = V::splat(0);
+        for (int i = 0; i < count; i += kLanes) {
+            const Floats weights = exp(V::add(V::load(scores + i), V::splat(-top)));
+            V::store(scores + i, weights);
+            total = V::add(total, weights);
+        }
+        return V::sum_of(total) + expf(sink - top);
+    }
+
+    // Sums `Planes` planes of the values, from `first_plane` on, for every query.
+    template <int N, int Planes>
+    static void add_values(const AttentionTask &task, const int32_t *cells, int count, int first_plane, const float *totals) {
+        const size_t plane_halves = task.values.cells * kCacheTile, row_floats = task.score_row_floats;
+        const uint16_t *planes = task.values.data + first_plane * plane_halves;
+        const float *weights = task.scores;
+        Floats sums[N][Planes * kVectors];
+        UNROLLED for (int q = 0; q < N; q++) UNROLLED for (int v = 0; v < Planes * kVectors; v++) sums[q][v] = V::splat(0);
+        for (int c = 0; c < count; c++) {
+            UNROLLED for (int p = 0; p < Planes; p++) {
+                const uint16_t *cell = planes + p * plane_halves + static_cast<size_t>(cells[c]) * kCacheTile;
+                V::prefetch(reinterpret_cast<uintptr_t>(cell) + kPrefetchBytes);
+                Floats values[kVectors];
+                UNROLLED for (int v = 0; v < kVectors; v++) values[v] = V::load_f16(cell + v * kLanes);
+                UNROLLED for (int q = 0; q < N; q++)
+                    UNROLLED for (int v = 0; v < kVectors; v++)
+                        sums[q][p * kVectors + v] = V::mul_add(values[v], V::splat(weights[q * row_floats + c]), sums[q][p * kVectors + v]);
+            }
+        }
+        UNROLLED for (int q = 0; q < N; q++)
+            UNROLLED for (int v = 0; v < Planes * kVectors; v++)
+                V::store(task.queries[q].output + first_plane * kCacheTile + v * kLanes, V::mul(sums[q][v], V::splat(1 / totals[q])));
+    }
+
+    template <int N> static void attend(const AttentionTask &task) {
+        const int origin = task.queries[0].window.begin, count = task.queries[N - 1].window.end - origin;
+        const int32_t *cells = task.cells + origin;
+        score<N>(task, cells, count);
+
+        float totals[N];
+        for (int q = 0; q < N; q++) {
+            const int begin = task.queries[q].window.begin - origin, end = task.queries[q].window.end - origin;
+            float *row = task.scores + q * task.score_row_floats;
+            totals[q] = softmax(row + begin, end - begin, task.softcap, task.queries[q].sink);
+            // A weight of zero leaves a sum as it was, so the queries can share one pass over the values.
+            for (int c = 0; c < begin; c++) row[c] = 0;
+            for (int c = end; c < count; c++) row[c] = 0;
+        }
+
+        constexpr int most_planes = 4 * N <= V::kTileTokens ? 4 : 2 * N <= V::kTileTokens ? 2 : 1;
+        const int planes = task.values.size / kCacheTile;
+        int plane = 0;
+        for (; plane + most_planes <= planes; plane += most_planes) add_values<N, most_planes>(task, cells, count, plane, totals);
+        for (; plane < planes; plane++) add_values<N, 1>(task, cells, count, plane, totals);
+    }
+
+    template <int... N> static constexpr AttentionKernels kernels(std::integer_sequence<int, N...>) {
+        return {store_key, store_value, {attend<N + 1>...}};
+    }
+};
+
+}  // namespace
+}  // namespace localspec

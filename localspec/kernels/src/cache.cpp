@@ -1,0 +1,71 @@
+// SET_ROWS on a KV cache as a custom operation, and the decision to take a cache over.
+#include "session.h"
+
+namespace localspec {
+namespace {
+
+const int64_t *cells_of(const Tensor *write) { return reinterpret_cast<const int64_t *>(write->src[1]->data); }
+
+void run_write(Tensor *node, int thread, int threads, void *user) {
+    const AttentionKernels &kernels = static_cast<Session *>(user)->isa.attention;
+    const Cache &cache = *params_of<const Cache *>(node);
+    const auto store = cache.role == Cache::Role::Keys ? kernels.store_key : kernels.store_value;
+    const Tensor *rows = node->src[0];
+    for (int64_t head = cache.heads * thread / threads; head < cache.heads * (thread + 1) / threads; head++)
+        for (int64_t t = 0; t < rows->ne[1]; t++)
+            store(reinterpret_cast<const float *>(rows->data + t * rows->nb[1]) + head * cache.head_size, cache.head(head),
+                  static_cast<int>(cells_of(node)[t]));
+}
+
+// Whole F32 rows into a whole F16 cache, at cells that are known before the graph runs.
+bool is_plain_write(const Session &session, const Tensor *node) {
+    const Tensor *cells = node->src[1];
+    return session.format_of(node) == Format::F16 && session.format_of(node->src[0]) == Format::F32 &&
+           node->data == node->view_src->data && node->ne[0] == node->view_src->ne[0] && node->ne[1] == node->view_src->ne[1] &&
+           node->ne[1] % kCacheTile == 0 && node->ne[2] == 1 && node->ne[3] == 1 &&
+           cells->op == session.ids.ops.none && cells->nb[0] == sizeof(int64_t);
+}
+
+}  // namespace
+
+Cache *cache_behind(Session &session, const Tensor *tensor) {
+    const auto found = tensor->view_src ? session.caches.find(tensor->view_src) : session.caches.end();
+    return found == session.caches.end() ? nullptr : &found->second;
+}
+
+void leave_to_ggml(Session &session, Cache &cache) {
+    if (cache.is_ours()) session.failure = "the model uses its cache in a way that the kernels do not support";
+    else cache.role = Cache::Role::LeftToGgml;
+}
+
+bool visit_cache_write(Session &session, Tensor *node) {
+    const OpIds &ops = session.ids.ops;
+    if (node->op != ops.set_rows && !is_taken_over_by(node, ops, run_write)) return false;
+    if (node->view_src->op != ops.none) return false;
+    const auto [entry, is_new] = session.caches.try_emplace(node->view_src);
+    Cache &cache = entry->second;
+    if (!is_plain_write(session, node) || !(is_new || cache.is_ours())) {
+        leave_to_ggml(session, cache);
+        return true;
+    }
+    if (is_new) cache.first_write = node, cache.data = node->data, cache.written_at.resize(node->ne[1]);
+    else take_over(node, ops, run_write, &session, &cache);
+    for (int64_t t = 0; t < node->src[1]->ne[0]; t++) cache.written_at.at(cells_of(node)[t]) = ++cache.clock;
+    return true;
+}
+
+bool can_take_cache(const Cache *cache, const Tensor *view, Cache::Role role) {
+    if (!cache || view->data != cache->data || view->ne[3] != 1 || view->ne[0] * view->ne[2] != view->view_src->ne[0]) return false;
+    if (view->nb[1] != view->view_src->nb[1] || view->ne[0] % kCacheTile != 0 || view->ne[0] > kLargestHead) return false;
+    return cache->role == Cache::Role::Undecided || (cache->role == role && cache->head_size == view->ne[0]);
+}
+
+void take_cache(Session &session, Cache &cache, const Tensor *view, Cache::Role role) {
+    if (cache.is_ours()) return;
+    cache.role = role, cache.head_size = view->ne[0], cache.heads = view->ne[2];
+    take_over(cache.first_write, session.ids.ops, run_write, &session, &cache);
+    // llama.cpp cleared all of it. Giving the pages back means that only the context in use takes memory.
+    release_pages(cache.data, view->nb[1] * cache.written_at.size());
+}
+
+}  // namespace localspec

@@ -1,0 +1,74 @@
+// The C functions that Python calls (library.py), and the callback that llama.cpp calls.
+#include <exception>
+#include <new>
+
+#include "session.h"
+
+#ifdef _WIN32
+#define EXPORT extern "C" __declspec(dllexport)
+#else
+#define EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+using namespace localspec;
+
+namespace {
+
+void visit(Session &session, Tensor *node) {
+    const OpIds &ops = session.ids.ops;
+    if (node->op == ops.view || node->op == ops.reshape || node->op == ops.permute) return;
+    if (visit_cache_write(session, node) || refresh_attention(session, node)) return;
+    if (node->op == ops.flash_attn) {
+        if (take_attention(session, node)) return;
+        session.left_to_ggml.insert("attention");
+    } else if ((node->op == ops.mul_mat || node->op == ops.mul_mat_id) && !take_product(session, node)) {
+        session.left_to_ggml.insert(node->src[0]->name);
+    }
+    for (const Tensor *source : node->src)
+        if (Cache *cache = source ? cache_behind(session, source) : nullptr) leave_to_ggml(session, *cache);
+}
+
+}  // namespace
+
+// For llama_context_params.cb_eval, on a context that runs on the CPU alone. It asks for no node's result, so the
+// graph still runs in one piece.
+EXPORT bool localspec_visit(Tensor *node, bool ask, void *user) {
+    if (!ask) return true;
+    Session &session = *static_cast<Session *>(user);
+    try {
+        visit(session, node);
+    } catch (const std::bad_alloc &) {
+        session.failure = "out of memory";
+    } catch (const std::exception &) {
+        session.failure = "the kernels do not understand its attention mask";
+    }
+    return false;
+}
+
+EXPORT bool localspec_can_run(const char *isa) { return find_isa(isa) != nullptr; }
+
+EXPORT const char *localspec_format_name(int format) { return format < kFormats ? kLayouts[format].name : nullptr; }
+
+// `weights_are_mapped` promises that they are in a read-only file mapping, whose pages may be dropped.
+EXPORT Session *localspec_open(const char *name, const GgmlIds *ids, int threads, bool weights_are_mapped) {
+    const Isa *isa = find_isa(name);
+    return isa ? new Session(*isa, *ids, threads, weights_are_mapped) : nullptr;
+}
+
+EXPORT void localspec_close(Session *session) { delete session; }
+
+EXPORT const char *localspec_failure(const Session *session) { return session->failure; }
+
+EXPORT const char *localspec_left_to_ggml(const Session *session, int index) {
+    for (const std::string &name : session->left_to_ggml)
+        if (index-- == 0) return name.c_str();
+    return nullptr;
+}
+
+// Whether `product`, a MUL_MAT made by the loaded ggml, reads as it should through our `Tensor`.
+EXPORT bool localspec_abi_matches(const GgmlIds *ids, const Tensor *product, const Tensor *weights, const Tensor *x, const char *data,
+                                  const char *name, int64_t rows) {
+    return product->op == ids->ops.mul_mat && product->src[0] == weights && product->src[1] == x && !product->src[2] &&
+           !product->view_src && product->data == data && product->name == name && product->ne[0] == rows &&
+           product->nb[1] == rows * sizeof(float) && product->type == ids->types[static_cast<int>(Format::F32)];
+}

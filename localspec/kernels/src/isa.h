@@ -1,0 +1,92 @@
+// What an instruction set provides. Each isa_*.cpp fills in one `Isa` from the shared tiling (tiling.h).
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "formats.h"
+
+namespace localspec {
+
+constexpr int kMostTileTokens = 12, kMostStripeRows = 16;
+// Float rows must be a whole number of the widest vector.
+constexpr int kWidestVector = 16;
+constexpr int kLargestHead = 512;
+constexpr int kCacheTile = 16;
+constexpr int kPrefetchBytes = 1024;
+
+// One stripe of quantized weights times a few tokens.
+struct StripeTask {
+    Stripe weights;
+    const uint8_t *inputs;  // span by span, and within a span token by token
+    int spans;
+    float *const *outputs;  // a pointer a token
+    int64_t first_row;
+};
+
+// Rows of float weights, as the file has them, times any number of tokens.
+struct FloatTask {
+    const char *weights;
+    size_t row_bytes;
+    int64_t first_row, end_row, columns;
+    const float *const *inputs;
+    float *const *outputs;
+    int tokens;
+};
+
+// Which part of a sequence's cells, listed in position order, a token attends to.
+struct Window {
+    int32_t begin, end;
+};
+
+// One head's part of a cache, in F16. Either way a vector runs along what is not summed over:
+//   keys     [tile of 16 cells][element][cell of the tile]
+//   values   [plane of 16 elements][cell][element of the plane]
+struct CacheHead {
+    uint16_t *data;
+    size_t cells;
+    int size;
+};
+
+struct Query {
+    const float *values;
+    float *output;
+    Window window;
+    float sink;  // -inf for none
+};
+
+// A few queries of one sequence, in position order, against one cache head.
+struct AttentionTask {
+    const Query *queries;
+    CacheHead keys, values;
+    const int32_t *cells;
+    float scale, softcap;
+    float *scores;  // scratch: a row a query
+    size_t score_row_floats;
+};
+
+struct AttentionKernels {
+    void (*store_key)(const float *key, const CacheHead &head, int cell);
+    void (*store_value)(const float *value, const CacheHead &head, int cell);
+    void (*attend[kMostTileTokens])(const AttentionTask &);  // by query count, less one
+};
+
+struct QuantizedKernels {
+    // Writes one token's spans `stride` bytes apart.
+    void (*quantize)(const float *values, int spans, uint8_t *out, size_t stride);
+    void (*multiply[kMostTileTokens])(const StripeTask &);  // by token count, less one
+};
+
+struct Isa {
+    int stripe_rows, tile_tokens;
+    QuantizedKernels quantized[kQuantizedFormats];
+    void (*multiply_floats[kFormats - kQuantizedFormats])(const FloatTask &);
+    AttentionKernels attention;
+};
+
+extern const Isa kAvx2, kAvx512;
+
+// The instruction set of that name, if it is built in and this CPU can run it.
+const Isa *find_isa(const char *name);
+
+}  // namespace localspec

@@ -1,0 +1,57 @@
+#include "runs.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace localspec {
+namespace {
+
+constexpr uint16_t kMinusInfinityF16 = 0xfc00;
+
+struct Column {
+    uint64_t written_at;
+    int32_t index, cell;
+};
+
+// Adds a token to the run if its cells carry on from the last token's.
+bool extend(Run &run, const std::vector<int32_t> &cells) {
+    const auto begin = std::find(run.cells.begin() + run.windows.back().begin, run.cells.end(), cells[0]);
+    const auto shared = run.cells.end() - begin;
+    if (shared == 0 || static_cast<size_t>(shared) > cells.size() || !std::equal(begin, run.cells.end(), cells.begin())) return false;
+    const auto first = static_cast<int32_t>(begin - run.cells.begin());
+    run.cells.insert(run.cells.end(), cells.begin() + shared, cells.end());
+    run.windows.push_back({first, static_cast<int32_t>(run.cells.size())});
+    return true;
+}
+
+}  // namespace
+
+std::vector<Run> find_runs(const Cache &keys, const Tensor *mask, const Tensor *cell_lists) {
+    std::vector<Run> runs;
+    std::vector<Column> columns;
+    std::vector<int32_t> cells;
+    for (int64_t slice = 0; slice < mask->ne[3]; slice++) {
+        // The mask's columns are the cache's cells, or the entries of this slice's list of them.
+        const auto *listed = cell_lists ? reinterpret_cast<const int32_t *>(cell_lists->data + slice * cell_lists->nb[1]) : nullptr;
+        columns.clear();
+        for (int32_t index = 0; index < mask->ne[0]; index++) {
+            const int32_t cell = listed ? listed[index] : index;
+            if (cell >= 0) columns.push_back({keys.written_at.at(cell), index, cell});
+        }
+        const auto earlier = [](const Column &a, const Column &b) { return a.written_at < b.written_at; };
+        if (!std::is_sorted(columns.begin(), columns.end(), earlier)) std::stable_sort(columns.begin(), columns.end(), earlier);
+
+        for (int64_t t = 0; t < mask->ne[1]; t++) {
+            const auto *row = reinterpret_cast<const uint16_t *>(mask->data + t * mask->nb[1] + slice * mask->nb[3]);
+            cells.clear();
+            for (const Column &column : columns)
+                if (row[column.index] != kMinusInfinityF16) cells.push_back(column.cell);
+            if (cells.empty()) throw std::domain_error("a token attends to nothing");
+            if (t == 0 || !extend(runs.back(), cells))
+                runs.push_back({static_cast<int>(slice * mask->ne[1] + t), cells, {{0, static_cast<int32_t>(cells.size())}}});
+        }
+    }
+    return runs;
+}
+
+}  // namespace localspec

@@ -1,0 +1,76 @@
+// The kernels' state for one llama.cpp context.
+#pragma once
+
+#include <map>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "cache.h"
+#include "ggml_abi.h"
+#include "isa.h"
+#include "pages.h"
+#include "runs.h"
+#include "team.h"
+
+namespace localspec {
+
+// What the loader learns from the loaded ggml.
+struct GgmlIds {
+    OpIds ops;
+    int32_t types[kFormats];  // in the order of `Format`
+};
+
+// A repacked weight tensor: one matrix, or one for each expert.
+struct Matrix {
+    Stripe first;
+    size_t header_bytes, plane_bytes;  // of one stripe
+    int64_t stripe_count;              // of one expert
+    bool filled = false;
+
+    Stripe stripe(int64_t index) const { return {first.headers + index * header_bytes, first.first_plane + index * plane_bytes, first.plane_stride}; }
+};
+
+struct Session {
+    Session(const Isa &isa, const GgmlIds &ids, int threads, bool weights_are_mapped)
+        : isa(isa), ids(ids), weights_are_mapped(weights_are_mapped), team(threads) {}
+
+    Format format_of(const Tensor *tensor) const {
+        for (int f = 0; f < kFormats; f++)
+            if (ids.types[f] == tensor->type) return static_cast<Format>(f);
+        return Format::Unknown;
+    }
+
+    const Isa &isa;
+    const GgmlIds ids;
+    const bool weights_are_mapped;
+    Team team;
+
+    Arena arena;
+    std::unordered_map<const char *, Matrix> matrices;  // by the address of the file's copy
+    std::vector<uint8_t> shared_inputs;
+
+    std::unordered_map<const Tensor *, Cache> caches;
+    std::map<const Tensor *, std::vector<Run>> runs;  // by mask, for the batch about to run
+    bool runs_are_spent = false;
+
+    const char *failure = nullptr;  // once set, results are not to be used
+    std::set<std::string> left_to_ggml;  // products and attention that we could not take, described
+};
+
+// Each takes the node over if it can, and says whether it did.
+bool take_product(Session &session, Tensor *node);
+bool take_attention(Session &session, Tensor *node);
+// A reused graph keeps its custom nodes, but attention needs each batch's own cells.
+bool refresh_attention(Session &session, Tensor *node);
+
+// False if the node is not a write to a cache.
+bool visit_cache_write(Session &session, Tensor *node);
+Cache *cache_behind(Session &session, const Tensor *view);
+bool can_take_cache(const Cache *cache, const Tensor *view, Cache::Role role);
+void take_cache(Session &session, Cache &cache, const Tensor *view, Cache::Role role);
+// For a cache that one of ggml's own operations touches.
+void leave_to_ggml(Session &session, Cache &cache);
+
+}  // namespace localspec

@@ -1,0 +1,67 @@
+// How the threads of one operation share its work. ggml runs a barrier between operations.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <thread>
+#include <vector>
+
+namespace localspec {
+
+// Cuts `total` into the fewest parts of at most `most`, of nearly equal size, and calls `use(first, count)` for each.
+template <class Use> void split_evenly(int total, int most, Use &&use) {
+    for (int parts = (total + most - 1) / most, done = 0; parts > 0; parts--) {
+        const int count = (total - done) / parts;
+        use(done, count);
+        done += count;
+    }
+}
+
+struct Worker {
+    int index, count;
+    // Where a worker's even share of `units` begins.
+    int64_t share_begin(int64_t units, int of) const { return units * of / count; }
+};
+
+class Team {
+public:
+    explicit Team(int threads) : taken_(threads) {}
+    int size() const { return static_cast<int>(taken_.size()); }
+
+    // Runs every unit once. A worker goes through its own share in order, which keeps prefetching simple, and
+    // then takes what slower cores have not reached. Two calls need a `wait` or an operation's end between them.
+    template <class Run> void share(Worker worker, int64_t units, Run &&run) {
+        for (int turn = 0; turn < worker.count; turn++) {
+            const int owner = (worker.index + turn) % worker.count;
+            const int64_t begin = worker.share_begin(units, owner), size = worker.share_begin(units, owner + 1) - begin;
+            auto &taken = taken_[owner].value;
+            while (taken.load(std::memory_order_relaxed) < size) {
+                const int64_t next = taken.fetch_add(1, std::memory_order_relaxed);
+                if (next < size) run(begin + next);
+            }
+        }
+        if (finished_.value.fetch_add(1, std::memory_order_acq_rel) + 1 < worker.count) return;
+        finished_.value.store(0, std::memory_order_relaxed);
+        for (auto &taken : taken_) taken.value.store(0, std::memory_order_relaxed);
+    }
+
+    void wait(Worker worker) {
+        const int64_t round = round_.value.load(std::memory_order_acquire);
+        if (arrived_.value.fetch_add(1, std::memory_order_acq_rel) + 1 == worker.count) {
+            arrived_.value.store(0, std::memory_order_relaxed);
+            round_.value.store(round + 1, std::memory_order_release);
+        }
+        for (int spins = 0; round_.value.load(std::memory_order_acquire) == round; spins++)
+            if (spins > kSpinsBeforeYield) std::this_thread::yield();
+    }
+
+private:
+    static constexpr int kSpinsBeforeYield = 20000;
+    struct alignas(128) Counter {
+        std::atomic<int64_t> value{0};
+    };
+    std::vector<Counter> taken_;
+    Counter finished_, arrived_, round_;
+};
+
+}  // namespace localspec

@@ -1,0 +1,29 @@
+// Builds every kernel from one instruction set's vector operations (see vectors_avx2.h for the list).
+//
+// All of it has internal linkage: each isa_*.cpp is compiled for its own CPU, and the linker must never swap one
+// file's copy of a function for another's. For the same reason these headers call nothing in the C++ library.
+#pragma once
+
+#include "attention_tile.h"
+#include "float_tile.h"
+#include "quantized_tile.h"
+
+namespace localspec {
+namespace {
+
+template <class V, int... F> constexpr Isa make_isa(std::integer_sequence<int, F...>) {
+    static_assert(V::kTileTokens <= kMostTileTokens && V::kLanes * V::kStripeVectors <= kMostStripeRows);
+    constexpr auto widths = std::make_integer_sequence<int, V::kTileTokens>();
+    return {
+        V::kLanes * V::kStripeVectors,
+        V::kTileTokens,
+        {Quantized<V, static_cast<Format>(F)>::kernels(widths)...},
+        {Unquantized<V, Format::F32>::multiply, Unquantized<V, Format::F16>::multiply, Unquantized<V, Format::BF16>::multiply},
+        Attention<V>::kernels(widths),
+    };
+}
+
+template <class V> constexpr Isa make_isa() { return make_isa<V>(std::make_integer_sequence<int, kQuantizedFormats>()); }
+
+}  // namespace
+}  // namespace localspec

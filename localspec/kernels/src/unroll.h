@@ -1,0 +1,39 @@
+// Loops that the compiler must unroll, so that arrays of vectors stay in registers.
+#pragma once
+
+#include <utility>
+
+#if defined(__GNUC__)
+#define LOCALSPEC_INLINE inline __attribute__((always_inline))
+#define LOCALSPEC_LAMBDA __attribute__((always_inline))
+#else
+#define LOCALSPEC_INLINE __forceinline
+#define LOCALSPEC_LAMBDA
+#endif
+
+namespace localspec {
+namespace {
+
+template <class Body, int... I> LOCALSPEC_INLINE void unroll_over(Body &&body, std::integer_sequence<int, I...>) {
+    (body(std::integral_constant<int, I>()), ...);
+}
+
+// Calls `body` with 0 to Count - 1, each as a compile-time constant.
+template <int Count, class Body> LOCALSPEC_INLINE void unroll(Body &&body) {
+    unroll_over(body, std::make_integer_sequence<int, Count>());
+}
+
+}  // namespace
+}  // namespace localspec
+
+// For loops whose index need not be a constant; far cheaper to compile than `unroll`.
+#if defined(__clang__)
+#define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("nounroll")
+#elif defined(__GNUC__)
+#define UNROLLED _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
+#else
+#define UNROLLED
+#define ROLLED
+#endif

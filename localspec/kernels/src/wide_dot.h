@@ -1,0 +1,28 @@
+// A run of steps on a CPU that sums byte products straight into 32 bits (`V::dot_bytes`).
+#pragma once
+
+#include "unroll.h"
+
+namespace localspec {
+namespace {
+
+template <class V> struct WideDot {
+    using Ints = typename V::Ints;
+    using Weights = Ints;
+    static constexpr int kMostSteps = 8;
+    // Whether a run starts from `offset`, which cancels the weights' zero.
+    static constexpr bool kNeedsOffset = true;
+
+    template <int Count> static LOCALSPEC_INLINE int32_t offset(const uint8_t *inputs, int zero) {
+        return -zero * V::template sum_bytes<Count>(inputs);
+    }
+    static LOCALSPEC_INLINE Weights prepare(Ints codes) { return codes; }
+    static LOCALSPEC_INLINE Ints first(Weights weights, Ints input) { return V::dot_bytes(V::zero_ints(), weights, input); }
+    static LOCALSPEC_INLINE Ints add(Ints sum, Weights weights, Ints input) { return V::dot_bytes(sum, weights, input); }
+    static LOCALSPEC_INLINE Ints load_scales(const uint8_t *scales) { return V::load_int8(scales); }
+    static LOCALSPEC_INLINE Ints widen(Ints sum) { return sum; }
+    static LOCALSPEC_INLINE Ints widen(Ints sum, Ints scales) { return V::mul(sum, scales); }
+};
+
+}  // namespace
+}  // namespace localspec
