@@ -1,0 +1,29 @@
+"""Exact speculative decoding for GGUF models.
+
+The names in `__all__` are the whole public API. Every submodule is private and may change.
+"""
+
+from localspec.api import Model, load
+from localspec.errors import ContextOverflowError, InvalidInputError, LocalspecError, ModelError, StorageError
+from localspec.events import Event, ModelInfo, Reply, Timings, Usage
+from localspec.request import Message, RequestOptions
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ContextOverflowError",
+    "Event",
+    "InvalidInputError",
+    "LocalspecError",
+    "Message",
+    "Model",
+    "ModelError",
+    "ModelInfo",
+    "Reply",
+    "RequestOptions",
+    "StorageError",
+    "Timings",
+    "Usage",
+    "__version__",
+    "load",
+]

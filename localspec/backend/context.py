@@ -1,0 +1,134 @@
+"""A llama.cpp context: the `Backend` that rounds run on. It refuses any call that llama.cpp would abort on."""
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+
+from localspec.backend import devices
+from localspec.backend.header import not_a_text_generator
+from localspec.backend.model import Weights
+from localspec.backend.native import interrupts_deferred, llama, logged_errors
+from localspec.backend.placement import kernel_library
+from localspec.core.types import Feed, Logits, shared_prefix
+from localspec.errors import ModelError
+from localspec.kernels.library import Session
+from localspec.request import MOST_DRAFT_TOKENS
+
+# The most tokens in one evaluation, which bounds the wait for a cancel. Our kernels gain nothing from more.
+_BATCH_ON_OUR_KERNELS, _BATCH_ON_STOCK = 128, 512
+
+
+class Context:
+    """`sequences` share one cache of `size` cells, so that any mix of them takes one pass over the weights."""
+
+    def __init__(self, weights: Weights, size: int, threads: devices.ThreadPool, sequences: int = 1) -> None:
+        self.weights, self.context_size, self.vocabulary_size = weights, size, weights.vocabulary.size
+        self._cached: list[list[int]] = [[] for _ in range(sequences)]
+        self._handle = self._batch = self._session = None
+        isa = weights.placement.isa
+        self.batch_size = min(size, _BATCH_ON_OUR_KERNELS if isa else _BATCH_ON_STOCK)
+        self._most_rows = min(self.batch_size, sequences * (MOST_DRAFT_TOKENS + 1))
+
+        params = llama.llama_context_default_params()
+        params.n_ctx, params.n_seq_max, params.kv_unified = size, sequences, True
+        params.n_batch = params.n_ubatch = self.batch_size
+        params.n_outputs_max = self._most_rows
+        params.n_threads = params.n_threads_batch = threads.size
+        params.op_offload = bool(weights.placement.gpu)
+        params.no_perf = True
+        if isa:
+            devices.remove_blas()
+            self._session = Session(kernel_library(), isa, threads.size, weights_are_mapped=True)
+            params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
+            params.cb_eval = ctypes.cast(self._session.library.visit, llama.ggml_backend_sched_eval_callback)
+            params.cb_eval_user_data = self._session.handle
+        logged_errors()
+        with interrupts_deferred():
+            self._handle = llama.llama_init_from_model(weights.handle, params)
+        if not self._handle:
+            self.close()
+            raise ModelError(
+                f"No context of {size:,} tokens can be made for {weights.path} ({logged_errors()}). Lower --ctx-size."
+            )
+        self._memory = llama.llama_get_memory(self._handle)
+        if not self._memory:
+            self.close()
+            raise not_a_text_generator(weights.path, "an embedding model")
+        threads.attach_to(self._handle)
+        self._batch = llama.llama_batch_init(self.batch_size, 0, 1)
+
+    def left_to_llama_cpp(self) -> list[str]:
+        """What our kernels, if they are on, could not take in the evaluations so far."""
+        return self._session.left_to_ggml() if self._session else []
+
+    def rewind(self, sequence: int, tokens: Sequence[int]) -> int:
+        cached = self._cached[sequence]
+        keep = min(shared_prefix(cached, tokens), max(len(tokens) - 1, 0))
+        # Cells are removed even when none should be there: Ctrl-C can fall between a decode and its record.
+        if not self._can_resume_at(sequence, keep) or not llama.llama_memory_seq_rm(self._memory, sequence, keep, -1):
+            keep = 0
+            llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        del cached[keep:]
+        return keep
+
+    def evaluate(self, feeds: Sequence[Feed]) -> list[Logits]:
+        self._check(feeds)
+        batch, count = self._batch, 0
+        assert batch is not None
+        ids, positions, wanted, sequence_counts, sequence_ids = (
+            batch.token, batch.pos, batch.logits, batch.n_seq_id, batch.seq_id,
+        )  # fmt: skip
+        for sequence, tokens, rows in feeds:
+            start = len(self._cached[sequence])
+            for offset, token in enumerate(tokens):
+                ids[count], positions[count], wanted[count] = token, start + offset, offset >= len(tokens) - rows
+                sequence_counts[count], sequence_ids[count][0] = 1, sequence
+                count += 1
+        batch.n_tokens = count
+        status = llama.llama_decode(self._handle, batch)
+        if self._session and (failure := self._session.failure()):
+            raise ModelError(f"{self.weights.path} failed to run: {failure}. Try --kernel off.")
+        if status:
+            for feed in feeds:
+                self.rewind(feed.sequence, ())
+            raise ModelError(
+                f"{self.weights.path} failed to run ({logged_errors()}). Lower --ctx-size or --gpu-layers."
+            )
+        for feed in feeds:
+            self._cached[feed.sequence] += feed.tokens
+        return self._logits(feeds)
+
+    def close(self) -> None:
+        if self._handle:
+            with interrupts_deferred():
+                llama.llama_free(self._handle)
+        if self._batch:
+            llama.llama_batch_free(self._batch)
+        if self._session:
+            self._session.close()
+        self._handle = self._batch = self._session = None
+
+    def _can_resume_at(self, sequence: int, position: int) -> bool:
+        """A sliding window's older cells may have been reused, and llama.cpp would not say so."""
+        window = self.weights.sliding_window
+        return not window or llama.llama_memory_seq_pos_min(self._memory, sequence) <= max(0, position - window + 1)
+
+    def _check(self, feeds: Sequence[Feed]) -> None:
+        if not 0 < sum(len(feed.tokens) for feed in feeds) <= self.batch_size:
+            raise ValueError(f"a batch holds 1 to {self.batch_size} tokens")
+        if sum(feed.rows for feed in feeds) > self._most_rows:
+            raise ValueError(f"a batch gives at most {self._most_rows} rows of logits")
+
+    def _logits(self, feeds: Sequence[Feed]) -> list[Logits]:
+        total = sum(feed.rows for feed in feeds)
+        if total:
+            rows = np.ctypeslib.as_array(llama.llama_get_logits(self._handle), (total, self.vocabulary_size))
+        else:
+            llama.llama_synchronize(self._handle)  # so that a GPU's time is charged to this call
+            rows = np.empty((0, self.vocabulary_size), np.float32)
+        split, first = [], 0
+        for feed in feeds:
+            split.append(rows[first : first + feed.rows])
+            first += feed.rows
+        return split

@@ -1,0 +1,55 @@
+"""Decides, before a model loads, where it runs and on whose kernels."""
+
+import functools
+from dataclasses import dataclass
+
+from localspec.backend import devices
+from localspec.backend.header import Header
+from localspec.backend.native import ggml
+from localspec.errors import InvalidInputError
+from localspec.kernels.choice import choose
+from localspec.kernels.library import KernelsUnavailableError, Library, built_library
+
+# Our kernels cost the whole model llama.cpp's own repacking, so they must cover most of it.
+_LEAST_COVERED_SHARE = 0.5
+
+
+@dataclass(frozen=True)
+class Placement:
+    gpu_layers: int = 0  # -1 for all
+    gpu: str | None = None
+    isa: str | None = None
+    why_not_our_kernels: str = ""
+
+
+@functools.cache
+def kernel_library() -> Library:
+    return Library(built_library(), ggml)
+
+
+@functools.cache
+def _instruction_set(wanted: str) -> str:
+    return choose(kernel_library(), wanted)
+
+
+def place(header: Header, kernel: str, gpu_layers: int | None) -> Placement:
+    named = kernel not in ("auto", "off")
+    gpu = devices.gpu_name()
+    if gpu_layers is None:
+        gpu_layers = 0 if named else -1
+    if gpu and gpu_layers:
+        if named:
+            raise InvalidInputError(f"The {kernel} kernels run on the CPU alone. Drop --kernel or --gpu-layers.")
+        return Placement(gpu_layers, gpu, why_not_our_kernels="the model is on the GPU")
+    if kernel == "off":
+        return Placement(why_not_our_kernels="ours are turned off")
+    try:
+        isa = _instruction_set(kernel)
+        covered = sum(header.bytes_by_type[name.lower()] for name in kernel_library().formats)
+        if not named and covered < _LEAST_COVERED_SHARE * header.weight_bytes:
+            raise KernelsUnavailableError(f"they do not cover {header.bytes_by_type.most_common(1)[0][0]} weights")
+    except KernelsUnavailableError as error:
+        if named:
+            raise InvalidInputError(f"The {kernel} kernels cannot run: {error}. Use --kernel auto.") from error
+        return Placement(why_not_our_kernels=f"ours cannot be used: {error}")
+    return Placement(isa=isa)

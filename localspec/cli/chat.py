@@ -1,0 +1,72 @@
+"""`localspec chat`."""
+
+import json
+import os
+import stat
+import sys
+from typing import Any
+
+import click
+
+from localspec import files, wire
+from localspec.api import Model
+from localspec.cli.conversation import Conversation
+from localspec.cli.model_options import announce, model_options, split_options
+
+_INTERRUPTED = 130
+
+
+@click.command()
+@click.option("-p", "--prompt", metavar="TEXT", help="Answer this once and exit. Piped input is put after it.")
+@click.option("--system", metavar="TEXT", help="The system message.")
+@click.option("--json", "as_json", is_flag=True, help="Print one object: text, finish_reason, usage and timings.")
+@click.option("--show-drafts", is_flag=True, help="Colour each token by where it came from.")
+@model_options
+def chat(prompt: str | None, system: str | None, as_json: bool, show_drafts: bool, **values: Any) -> None:
+    """Chat with a model, or answer one prompt.
+
+    MODEL is a .gguf file or a catalog name; without it, SmolLM2-1.7B and its draft are used.
+    """
+    options, settings = split_options(values)
+    question = _question(prompt)
+    if as_json and question is None:
+        raise click.UsageError("--json answers one prompt. Give it with -p, or pipe it in.")
+
+    with Model(options, settings) as model:
+        announce(model.info, settings)
+        conversation = Conversation(system)
+        if question is None:
+            from localspec.cli.repl import Repl
+
+            Repl(model, conversation, settings, show_drafts).run()
+            return
+        conversation.add("user", question)
+        if as_json:
+            reply = model.chat(conversation.messages())
+            fields = {"usage": wire.usage(reply), "timings": wire.timings(reply)}
+            click.echo(json.dumps({"text": reply.text, "finish_reason": reply.finish_reason, **fields}))
+            return
+
+        from localspec.cli.display import show_reply
+
+        if not show_reply(model.stream(conversation.messages()), show_drafts, model.info.context_size).finished:
+            sys.exit(_INTERRUPTED)
+
+
+def _question(prompt: str | None) -> str | None:
+    """The one prompt to answer, or None for a conversation."""
+    at_a_terminal = sys.stdin is not None and sys.stdin.isatty()
+    if prompt is None and at_a_terminal:
+        return None
+    piped = files.read_stream(sys.stdin.buffer, "The piped input") if _should_read_stdin(prompt) else ""
+    question = "\n\n".join(part for part in (prompt or "", piped.strip("\n")) if part.strip())
+    if not question:
+        raise click.UsageError("The prompt is empty. Give some text with -p, or pipe it in.")
+    return question
+
+
+def _should_read_stdin(prompt: str | None) -> bool:
+    if sys.stdin is None or sys.stdin.isatty():
+        return False
+    # Programs that start others often leave a socket on their input, and never close it.
+    return prompt is None or not stat.S_ISSOCK(os.fstat(sys.stdin.fileno()).st_mode)

@@ -1,0 +1,129 @@
+"""The options of every command that loads a model."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import click
+
+from localspec.cli.terminal_text import printable
+from localspec.errors import InvalidInputError
+from localspec.events import ModelInfo
+from localspec.options import KERNELS, LARGEST_DEFAULT_CONTEXT, LoadOptions
+from localspec.request import ACCEPT_RULES, DraftTokens, Settings
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def _draft_tokens(_context: click.Context, _option: click.Parameter, value: str) -> DraftTokens:
+    try:
+        return "auto" if value.lower() == "auto" else int(value)
+    except ValueError:
+        raise click.BadParameter(f"{value!r} is neither 'auto' nor a whole number.") from None
+
+
+def _logit_bias(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> dict[int, float]:
+    try:
+        return {int(token): float(bias) for token, _, bias in (value.partition("=") for value in values)}
+    except ValueError:
+        raise click.BadParameter("write a token id and a number, as in 198=-5.") from None
+
+
+def _setting(name: str, metavar: str, text: str, kind: type = float) -> Any:
+    default = getattr(Settings, name.removeprefix("--").replace("-", "_"))
+    return click.option(name, type=kind, metavar=metavar, default=default, show_default=True, help=text)
+
+
+_OPTIONS = (
+    click.argument("model", required=False),
+    click.option(
+        "--draft",
+        default="auto",
+        metavar="auto|none|MODEL",
+        help="The draft model. auto (default) takes the catalog's, if the model has one.",
+    ),
+    click.option("--lookup/--no-lookup", default=True, help="Draft from text seen before. On by default."),
+    click.option(
+        "--lookup-history/--no-lookup-history",
+        default=True,
+        help="Let lookup use the replies to earlier requests too. On by default.",
+    ),
+    click.option(
+        "--draft-tokens",
+        default="auto",
+        metavar="auto|N",
+        callback=_draft_tokens,
+        help="auto (default) drafts while it pays; 0 is plain decoding; N forces that length.",
+    ),
+    click.option(
+        "--accept",
+        type=click.Choice(ACCEPT_RULES, case_sensitive=False),
+        default="exact",
+        help="exact (default) keeps a seed's text; rejection keeps only the distribution.",
+    ),
+    click.option(
+        "--kernel",
+        type=click.Choice(KERNELS, case_sensitive=False),
+        default="auto",
+        metavar="auto|off|NAME",
+        help="Our CPU kernels: avx512 or avx2. off runs llama.cpp's own.",
+    ),
+    click.option("--threads", type=int, metavar="N", help="Default: the physical cores."),
+    click.option(
+        "--ctx-size",
+        type=int,
+        metavar="N",
+        help=f"Tokens of prompt and reply. Default: the trained context, at most {LARGEST_DEFAULT_CONTEXT:,}.",
+    ),
+    click.option("--gpu-layers", type=int, metavar="N", help="Layers on the GPU. Default: all, if there is one."),
+    click.option("--draft-gpu-layers", type=int, metavar="N", help="The same for the draft."),
+    click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the model's."),
+    _setting("--temperature", "T", "0 always takes the likeliest token."),
+    _setting("--top-k", "K", "Sample from the K likeliest tokens; 0 for all.", int),
+    _setting("--top-p", "P", "Sample from the likeliest tokens that add up to P."),
+    _setting("--min-p", "P", "Leave out tokens under P times the likeliest."),
+    _setting("--repeat-penalty", "X", "Divides the logits of the last 64 tokens."),
+    _setting("--presence-penalty", "X", "Subtracted from tokens already in the reply."),
+    _setting("--frequency-penalty", "X", "The same, for each time they are in it."),
+    click.option(
+        "--logit-bias",
+        multiple=True,
+        metavar="ID=X",
+        callback=_logit_bias,
+        help="Added to a token's logit. Repeatable.",
+    ),
+    _setting("--seed", "N", "Default: a fresh one for each reply.", int),
+    _setting("--max-tokens", "N", "Default: until the model stops or the context is full.", int),
+    click.option("--stop", multiple=True, metavar="TEXT", help="End the reply before this text. Repeatable."),
+)
+
+
+def model_options(command: Command) -> Command:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def split_options(values: dict[str, Any]) -> tuple[LoadOptions, Settings]:
+    names = {known.name for known in fields(LoadOptions)}
+    try:
+        loading = LoadOptions(**{name: value for name, value in values.items() if name in names})
+        return loading, Settings(**{name: value for name, value in values.items() if name not in names})
+    except InvalidInputError as error:
+        name, _, rest = str(error).partition(" ")
+        raise click.UsageError(f"--{name.replace('_', '-')} {rest}" if name in values else str(error)) from error
+
+
+def announce(info: ModelInfo, settings: Settings) -> None:
+    """The start-up line: what runs where, and whether the text is sure to be plain decoding's."""
+    drafters = [*([info.draft_path.stem] if info.draft_path else []), *(["lookup"] if info.lookup else [])]
+    drafting = f"drafts from {' and '.join(drafters)}" if drafters and settings.draft_tokens != 0 else "no drafting"
+    hardware = info.gpu or f"{info.threads} thread{'s' * (info.threads > 1)}"
+    if info.kernel:
+        hardware = f"{info.kernel} kernels, {hardware}"
+    if info.rounding_caveat:
+        promise = f"{info.rounding_caveat}, so batch rounding can change the wording"
+    else:
+        promise = f"same {'text' if settings.accept == 'exact' else 'distribution'} as plain decoding"
+    line = f"{info.name} | {drafting} | {hardware} | context {info.context_size:,} | {promise}"
+    click.secho(printable(line), dim=True, err=True)

@@ -1,0 +1,17 @@
+"""`localspec pull`."""
+
+import click
+
+
+@click.command()
+@click.argument("name")
+def pull(name: str) -> None:
+    """Download a catalog model and its draft, and print their paths.
+
+    NAME is smollm2, smollm2-360m or smollm2-135m.
+    """
+    from localspec.hub.names import resolve, resolve_draft
+
+    target = resolve(name)
+    for path in filter(None, (target, resolve_draft("auto", name, target))):
+        click.echo(path)

@@ -1,0 +1,124 @@
+"""From logits to a token.
+
+A token is sampled by adding Gumbel noise to the log-probabilities and taking the largest. The noise is a hash of
+the seed, the position in the reply and the token id. So a seed gives one text whatever was drafted, and a draft
+model that uses the same noise tends to pick the same token.
+"""
+
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.core.types import Distribution, Logits
+from localspec.errors import ModelError
+from localspec.request import Settings
+
+# How far back `repeat_penalty` looks, prompt included, as in llama.cpp.
+REPEAT_WINDOW = 64
+# Independent draws for one position and token.
+_SAMPLE_STREAM, ACCEPT_STREAM, RESIDUAL_STREAM = 0, 1, 2
+_MASK = 2**64 - 1
+_GOLDEN, _MIX_1, _MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_BLOCK = 256
+
+
+class Sampler:
+    """One reply's sampling. `ahead` is always the drafted tokens that follow what has been committed."""
+
+    def __init__(self, settings: Settings, prompt: Sequence[int]) -> None:
+        self.settings = settings
+        self.is_greedy = settings.temperature == 0 or settings.top_k == 1
+        self._key = _mix(secrets.randbits(64) if settings.seed is None else settings.seed)
+        self._position = 0
+        self._recent = list(prompt[-REPEAT_WINDOW:])
+        self._counts: Counter[int] = Counter()
+        self._biased = np.array(list(settings.logit_bias), np.intp)
+        self._bias = np.array(list(settings.logit_bias.values()), np.float32)
+
+    def commit(self, token: int) -> None:
+        self._position += 1
+        self._recent = [*self._recent[1 - REPEAT_WINDOW :], token]
+        self._counts[token] += 1
+
+    def adjusted(self, logits: Logits, ahead: Sequence[int] = ()) -> Logits:
+        """The logits after penalties and bias."""
+        settings = self.settings
+        counts_matter = settings.presence_penalty or settings.frequency_penalty
+        if settings.repeat_penalty == 1 and not counts_matter and not settings.logit_bias:
+            return logits
+        # A draft model's vocabulary may be the shorter one, hence the bounds checks.
+        logits, size = logits.copy(), len(logits)
+        if settings.repeat_penalty != 1:
+            seen = [token for token in {*[*self._recent, *ahead][-REPEAT_WINDOW:]} if token < size]
+            logits[seen] *= np.where(logits[seen] > 0, 1 / settings.repeat_penalty, settings.repeat_penalty)
+        if counts_matter:
+            counts = self._counts + Counter(ahead) if ahead else self._counts
+            used, times = np.fromiter(counts, np.intp), np.fromiter(counts.values(), np.float32)
+            logits[used[used < size]] -= settings.presence_penalty + settings.frequency_penalty * times[used < size]
+        logits[self._biased[self._biased < size]] += self._bias[self._biased < size]
+        return logits
+
+    def distribution(self, adjusted: Logits) -> Distribution:
+        """Top-k, top-p, min-p, then temperature: llama.cpp's order."""
+        settings, best = self.settings, int(adjusted.argmax())
+        top = float(adjusted[best])
+        if not np.isfinite(top):
+            raise ModelError("No token can be chosen: logit_bias bans them all, or the model's file is damaged.")
+        if self.is_greedy:
+            return Distribution.certain(best)
+        has_top_k = 0 < settings.top_k < len(adjusted)
+        tokens = _top_k(adjusted, settings.top_k) if has_top_k else np.arange(len(adjusted))
+        gaps = adjusted[tokens].astype(np.float64) - top
+        if settings.top_p < 1:
+            kept = _top_p(np.exp(gaps), settings.top_p)
+            tokens, gaps = tokens[kept], gaps[kept]
+        if settings.min_p > 0:
+            likely = gaps >= np.log(settings.min_p)
+            tokens, gaps = tokens[likely], gaps[likely]
+        weights = np.exp(gaps / max(settings.temperature, 1e-30))
+        return Distribution(tokens, weights / weights.sum())
+
+    def noisy(self, distribution: Distribution, offset: int = 0, stream: int = _SAMPLE_STREAM) -> NDArray[np.float64]:
+        """Each probability times e to the Gumbel noise, `offset` tokens ahead. The largest is the sample."""
+        return distribution.probabilities / -np.log(self.uniform(distribution.tokens, offset, stream))
+
+    def sample(self, distribution: Distribution, offset: int = 0, stream: int = _SAMPLE_STREAM) -> int:
+        if len(distribution.tokens) == 1:
+            return int(distribution.tokens[0])
+        return int(distribution.tokens[self.noisy(distribution, offset, stream).argmax()])
+
+    def uniform(self, tokens: NDArray[np.intp], offset: int, stream: int) -> NDArray[np.float64]:
+        """A number strictly between 0 and 1 for each token: SplitMix64, indexed by token id."""
+        key = _mix(_mix(self._key + self._position + offset) + stream)
+        bits = tokens.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
+        bits = (bits ^ bits >> np.uint64(30)) * np.uint64(_MIX_1)
+        bits = (bits ^ bits >> np.uint64(27)) * np.uint64(_MIX_2)
+        numbers: NDArray[np.float64] = (((bits ^ bits >> np.uint64(31)) >> np.uint64(12)) + 0.5) / 2**52
+        return numbers
+
+
+def _mix(value: int) -> int:
+    value = (value + _GOLDEN) & _MASK
+    value = (value ^ value >> 30) * _MIX_1 & _MASK
+    value = (value ^ value >> 27) * _MIX_2 & _MASK
+    return value ^ value >> 31
+
+
+def _top_k(logits: Logits, k: int) -> NDArray[np.intp]:
+    """The k likeliest tokens, likeliest first. The k-th best of the blocks' maxima bounds them, so few are sorted."""
+    maxima = np.maximum.reduceat(logits, np.arange(0, len(logits), _BLOCK))
+    pool = maxima if len(maxima) >= k else logits
+    tokens = np.flatnonzero(logits >= np.partition(pool, -k)[-k])
+    return tokens[np.argsort(-logits[tokens], kind="stable")[:k]]
+
+
+def _top_p(weights: NDArray[np.float64], share: float) -> NDArray[np.intp]:
+    """The fewest of the likeliest entries that reach `share` of the total."""
+    total = weights.sum()
+    # Entries under this floor add up to less than what is cut anyway, so they need no sorting.
+    order = np.flatnonzero(weights >= total * (1 - share) / len(weights) / 2)
+    order = order[np.argsort(-weights[order], kind="stable")]
+    return order[: np.searchsorted(np.cumsum(weights[order]), share * total) + 1]

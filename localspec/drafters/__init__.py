@@ -1,0 +1,1 @@
+"""Private. Where guesses come from, and how they are combined into a draft."""

@@ -1,0 +1,73 @@
+"""Builds a draft a token at a time from lookup and the draft model, for as long as the planner says it pays.
+
+Lookup is free, so it is always asked. The model is asked only where lookup is unsure, and then reads whatever
+lookup has added in one batch.
+"""
+
+from collections.abc import Callable
+
+from localspec.core.job import Job
+from localspec.core.types import Draft, Guess
+from localspec.drafters.lookup import Lookup
+from localspec.drafters.model import DraftModel
+
+# With a forced length, lookup's guess is taken without asking the model from this chance up.
+_SURE_ENOUGH = 0.75
+
+
+class CombinedDrafter:
+    """One request's drafter. `forced` is a draft length that replaces the planner's."""
+
+    def __init__(
+        self, lookup: Lookup | None, model: DraftModel | None, forced: int | None, is_end: Callable[[int], bool]
+    ) -> None:
+        self._lookup, self._model, self._forced, self._is_end = lookup, model, forced, is_end
+
+    def read_prompt(self, job: Job, length: int) -> None:
+        if not self._model or self._forced == 0 or not self._model.has_room_for(len(job.tokens)):
+            return
+        if self._forced or job.planner.should_model_read(len(job.tokens), job.remaining):
+            self._model.read(job, length)
+
+    def draft(self, job: Job, most: int) -> Draft:
+        draft, reach = Draft(), 1.0
+        while len(draft.tokens) < (most if self._forced is None else min(most, self._forced)):
+            guess = self._best_guess(job, draft, reach)
+            if guess is None:
+                break
+            # The target's own token would end the text just as soon.
+            reach *= 0 if self._is_end(guess.token) else job.planner.chance(guess)
+            pays = job.planner.gain(reach, 1 + len(draft.tokens), len(job.tokens)) > 0
+            if not (pays or self._forced or self._must_send(job, guess)):
+                break
+            draft.append(guess)
+        return draft
+
+    def _best_guess(self, job: Job, draft: Draft, reach: float) -> Guess | None:
+        planner, offset = job.planner, len(draft.tokens)
+        found = self._lookup.guess(job.tokens, draft.tokens) if self._lookup else None
+        if found:
+            draft.considered.append((offset, found))
+        chance = planner.chance(found) if found else 0
+        model = self._model
+        if not model or not model.has_room_for(len(job.tokens) + offset):
+            return found
+        if self._forced:
+            ask = chance < _SURE_ENOUGH
+        else:
+            ask = planner.should_ask_model(reach, 1 + offset, len(job.tokens), model.unread(job, draft.tokens), chance)
+        if not ask:
+            return found
+        guess = model.guess(job, draft.tokens, found)
+        draft.considered.append((offset, guess))
+        planner.note_model_guess(guess)
+        if found and found.token != guess.token and not self._must_send(job, guess):
+            # What the model says is evidence against lookup's guess too.
+            disputed = found._replace(kind=(found.prior > 0.5, guess.kind), prior=chance * (1 - guess.prior))
+            draft.considered.append((offset, disputed))
+            return max(guess, disputed, key=planner.chance)
+        return guess
+
+    @staticmethod
+    def _must_send(job: Job, guess: Guess) -> bool:
+        return job.rule.needs_every_sample and guess.drawn_from is not None and not job.sampler.is_greedy

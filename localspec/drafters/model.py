@@ -1,0 +1,66 @@
+"""Guesses from a small model that shares the target's tokens."""
+
+import time
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from localspec.core.job import Job
+from localspec.core.types import Backend, Feed, Guess, Logits
+
+_CONFIDENCE_STEPS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)
+# Tokens further than this below the best logit add too little to its softmax to be worth exponentiating.
+_NEGLIGIBLE_GAP = 7
+
+
+class DraftModel:
+    def __init__(
+        self, backend: Backend, target_vocabulary: int, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self._backend, self._clock = backend, clock
+        # Either vocabulary may be padded, and neither model may see an id beyond its own.
+        self._shared_vocabulary = min(backend.vocabulary_size, target_vocabulary)
+        self._is_shorter = backend.vocabulary_size < target_vocabulary
+
+    def has_room_for(self, length: int) -> bool:
+        return length <= self._backend.context_size
+
+    def unread(self, job: Job, ahead: Sequence[int]) -> int:
+        return len(job.tokens) + len(ahead) - self._backend.rewind(job.sequence, self._known([*job.tokens, *ahead]))
+
+    def read(self, job: Job, length: int) -> None:
+        self._evaluate(job, job.tokens, length, rows=0)
+
+    def guess(self, job: Job, ahead: Sequence[int], rival: Guess | None) -> Guess:
+        """`rival` is another drafter's guess, since two that agree are more often right."""
+        sampler = job.sampler
+        logits = self._evaluate(job, [*job.tokens, *ahead], len(job.tokens) + len(ahead), rows=1)[0]
+        logits = sampler.adjusted(logits[: self._shared_vocabulary], ahead)
+        distribution = sampler.distribution(logits)
+        if sampler.is_greedy:
+            token = int(distribution.tokens[0])
+            confidence = 1 / np.exp(logits[logits >= logits[token] - _NEGLIGIBLE_GAP] - logits[token]).sum()
+        else:
+            noisy = sampler.noisy(distribution, len(ahead))
+            token, confidence = int(distribution.tokens[noisy.argmax()]), noisy.max() / noisy.sum()
+        step = bisect_right(_CONFIDENCE_STEPS, confidence)
+        agreement = None if rival is None else (rival.token == token, rival.prior > 0.5)
+        prior = 0.15 + 0.8 * float(confidence)
+        if rival:
+            prior = 1 - (1 - prior) * (1 - rival.prior) if rival.token == token else prior * (1 - rival.prior / 2)
+        return Guess(token, "draft", ("draft", step, agreement, sampler.is_greedy), prior, distribution)
+
+    def _evaluate(self, job: Job, tokens: list[int], length: int, rows: int) -> Logits:
+        backend, tokens = self._backend, self._known(tokens)
+        logits = np.empty((0, 0), np.float32)
+        for first in range(backend.rewind(job.sequence, tokens), length, backend.batch_size):
+            chunk = tokens[first : min(first + backend.batch_size, length)]
+            wanted = rows if first + len(chunk) == length else 0
+            start = self._clock()
+            (logits,) = backend.evaluate([Feed(job.sequence, chunk, wanted)])
+            job.planner.note_model_evaluation(len(chunk), first, self._clock() - start, for_a_guess=bool(wanted))
+        return logits
+
+    def _known(self, tokens: list[int]) -> list[int]:
+        return [token if token < self._shared_vocabulary else 0 for token in tokens] if self._is_shorter else tokens

@@ -1,0 +1,67 @@
+"""What callers get back. All of it is plain data, so it can cross between processes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+Source = Literal["target", "draft", "lookup"]
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """Token counts. `completion_tokens` includes the end-of-text token, if the model wrote one."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    """`prompt_seconds` runs up to the first token, and `writing_seconds` from there to the last."""
+
+    prompt_seconds: float
+    writing_seconds: float
+    tokens_per_second: float
+    drafted: int
+    accepted: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """A finished reply."""
+
+    text: str
+    finish_reason: FinishReason
+    usage: Usage
+    timings: Timings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """A piece of a streamed reply, and who proposed it. The last event has no text and carries the `reply`."""
+
+    text: str = ""
+    source: Source = "target"
+    reply: Reply | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """What was loaded, and how it runs. `kernel` is our instruction set, or None on llama.cpp's own kernels."""
+
+    name: str
+    path: Path
+    draft_path: Path | None
+    lookup: bool
+    context_size: int
+    threads: int
+    gpu: str | None
+    kernel: str | None
+    rounding_caveat: str | None
+
+    @property
+    def identical_to_plain(self) -> bool:
+        """Whether drafting is sure to leave the text unchanged. If not, `rounding_caveat` says why."""
+        return self.rounding_caveat is None

@@ -1,0 +1,96 @@
+"""Reading text as people save it, and writing files whole or not at all. Private."""
+
+import codecs
+import errno
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import platformdirs
+
+from localspec.errors import InvalidInputError, StorageError
+
+LARGEST_TEXT = 64 * 2**20
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def home() -> Path:
+    """Where localspec keeps models and history."""
+    chosen = os.environ.get("LOCALSPEC_HOME")
+    return expand(chosen) if chosen else platformdirs.user_data_path("localspec", appauthor=False)
+
+
+def expand(path: str | os.PathLike[str]) -> Path:
+    # Path.expanduser raises on a name like "~draft.gguf".
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return read_stream(file, str(path))
+    except (OSError, ValueError) as error:
+        if isinstance(error, InvalidInputError):
+            raise
+        raise InvalidInputError(f"Cannot read {path}: {reason(error)}. Check the path.") from error
+
+
+def read_stream(stream: BinaryIO, name: str) -> str:
+    """Decodes UTF-8, or UTF-16 or UTF-32 with its mark. Line ends become \\n."""
+    raw = stream.read(LARGEST_TEXT + 1)
+    if len(raw) > LARGEST_TEXT:
+        raise InvalidInputError(f"{name} is over the limit of {LARGEST_TEXT >> 20} MiB. Use a shorter text.")
+    encoding = next((encoding for mark, encoding in _MARKS if raw.startswith(mark)), "utf-8-sig")
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InvalidInputError(f"{name} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise InvalidInputError(f"{name} is binary, or UTF-16 without a byte order mark. Save it as UTF-8 text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextmanager
+def storage_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        way_out = "Free some space and try again." if is_disk_full(error) else "Choose a place that you can write to."
+        raise StorageError(f"Cannot write {path}: {reason(error)}. {way_out}") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a file to write, which takes `path`'s place only once it is complete and on the disk."""
+    with storage_errors(path):
+        final = Path(os.path.realpath(path))
+        partial = final.parent / f".{secrets.token_hex(6)}.partial"
+        try:
+            yield partial
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            with suppress(FileNotFoundError):
+                shutil.copymode(final, partial)
+            partial.replace(final)
+        finally:
+            with suppress(OSError):
+                partial.unlink()
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def reason(error: Exception) -> str:
+    return getattr(error, "strerror", None) or str(error)

@@ -1,0 +1,1 @@
+"""Private. Between tokens and text: chat templates and stop strings."""
