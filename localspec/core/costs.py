@@ -30,19 +30,25 @@ class CostCurve:
         all_slopes = one_token_seconds * np.array([0, *[0.1] * len(slopes), 0, 0])
         self._covariance = np.diag(spread**2) + np.outer(all_slopes, all_slopes) + self._together(0.3)
         self._learns = True
+        self._random, self._tilt = np.random.default_rng(0), 0.0
 
     def frozen(self, one_token_seconds: float) -> "CostCurve":
         """The starting curve, which no timing will move."""
         curve = copy.copy(self)
-        curve._coefficients, curve._learns = one_token_seconds * self._shape, False
+        curve._coefficients, curve._learns, curve._tilt = one_token_seconds * self._shape, False, 0
         return curve
 
     def seconds(self, width: int, context: int) -> float:
         return float(_features(width, context) @ self._coefficients)
 
     def marginal_seconds(self, width: int, context: int) -> float:
-        """What one more token adds to a batch of `width`."""
-        slope = self._coefficients[_KNOTS.searchsorted(width, "right")]
+        """What one more token adds to a batch of `width`.
+
+        The answer varies from round to round by as much as it is in doubt (Thompson sampling). Otherwise a wrong
+        belief could keep the planner at one width, where nothing would ever correct it.
+        """
+        at = _KNOTS.searchsorted(width, "right")
+        slope = max(self._coefficients[at] + self._tilt * self._covariance[at, at] ** 0.5, 0)
         return float(slope + self._coefficients[-1] * context / _CONTEXT_UNIT)
 
     def observe(self, width: int, context: int, seconds: float) -> None:
@@ -58,6 +64,7 @@ class CostCurve:
         self._coefficients = np.maximum(self._coefficients + gain * surprise, 0)
         self._coefficients[0] = max(self._coefficients[0], base / 2)
         self._covariance -= np.outer(gain, pull)
+        self._tilt = self._random.standard_normal()
 
     def _together(self, share: float) -> NDArray[np.float64]:
         return np.outer(self._coefficients, share**2 * self._coefficients)

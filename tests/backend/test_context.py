@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+
+from localspec.backend import context as context_module
+from localspec.core.types import Feed
+from tests.support.contexts import all_logits, needs_kernels, open_context
+from tests.support.tiny_models import write_model
+
+TOKENS = np.random.default_rng(0).integers(3, 259, 300).tolist()
+MODELS = {
+    "llama": {},
+    "float": {"weights": "f16"},
+    "qwen3": {"architecture": "qwen3", "weights": "q5_K"},
+    "sliding window": {"architecture": "gemma3", "weights": "q4_0"},
+    "experts": {"experts": 4, "weights": "q8_0"},
+}
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("model") / "model.gguf", **MODELS[request.param])
+
+
+@needs_kernels
+def test_logits_are_stocks_within_rounding_and_ignore_width_and_threads(model):
+    with open_context(model, "off") as stock, open_context(model) as ours, open_context(model, threads=1) as lone:
+        expected, single = all_logits(stock, TOKENS, 1), all_logits(ours, TOKENS, 1)
+        assert ours.left_to_llama_cpp() == []
+        assert np.median(np.abs(single - expected)) < 0.03 * expected.std()
+        for context, width in (ours, 2), (ours, 5), (ours, 33), (lone, 9):
+            assert np.array_equal(all_logits(context, TOKENS, width), single)
+
+
+def check_sequences_against_solo_runs(path, monkeypatch):
+    """Unequal drafts, rewinds and a freed slot leave each sequence's cells scattered and out of order."""
+    random, seen = np.random.default_rng(1), []
+    texts = [TOKENS[:20], TOKENS[30:37], TOKENS[50:61]]
+    with open_context(path, sequences=3) as shared:
+        passes = count_passes(shared, monkeypatch)
+        for turn in range(14):
+            if turn == 6:
+                texts[0] = TOKENS[100:103]
+            drafts = [random.integers(3, 259, length).tolist() for length in random.permutation([2, 4, 9])]
+            drafts = [draft[:3] for draft in drafts] if turn == 9 else drafts  # equal ones get a list of cells each
+            pending = [text[shared.rewind(sequence, text) :] for sequence, text in enumerate(texts)]
+            feeds = [Feed(s, pending[s] + drafts[s], 1 + len(drafts[s])) for s in range(3)]
+            for sequence, logits in enumerate(shared.evaluate(feeds)):
+                seen.append((texts[sequence] + drafts[sequence], logits.copy()))
+                texts[sequence] = texts[sequence] + drafts[sequence][: random.integers(3)] + [turn + 3]
+        assert len(passes) == 14
+    with open_context(path) as solo:
+        for tokens, logits in seen:
+            assert np.array_equal(logits, all_logits(solo, tokens, 16)[-len(logits) :])
+
+
+def count_passes(context, monkeypatch):
+    """llama.cpp polls its abort callback after every node, so a second pass would double a decode's count."""
+    llama, polls, passes = context_module.llama, [], []
+    context.callback = llama.ggml_abort_callback(lambda _: polls.append(1) or False)
+    llama.llama_set_abort_callback(context._handle, context.callback, None)
+    context.evaluate([Feed(0, [5], 1)])
+    context.rewind(0, ())
+    one_pass, evaluate = len(polls), context.evaluate
+
+    def counted(feeds):
+        polls.clear()
+        logits = evaluate(feeds)
+        passes.extend([1] * round(len(polls) / one_pass))
+        return logits
+
+    monkeypatch.setattr(context, "evaluate", counted)
+    return passes
+
+
+@needs_kernels
+def test_three_sequences_take_one_pass_and_give_their_solo_logits(model, monkeypatch):
+    check_sequences_against_solo_runs(model, monkeypatch)
+
+
+@needs_kernels
+def test_three_sequences_on_a_real_model(smol_135m, monkeypatch):
+    check_sequences_against_solo_runs(smol_135m, monkeypatch)
+
+
+@pytest.mark.parametrize("kernel", ["auto", "off"])
+def test_rewinding_far_behind_a_sliding_window(tmp_path, kernel):
+    with open_context(write_model(tmp_path / "m.gguf", "gemma3"), kernel, size=256) as context:
+        expected = all_logits(context, TOKENS[:250], 1)[40]
+        cached = context.rewind(0, TOKENS[:41])
+        assert np.array_equal(context.evaluate([Feed(0, TOKENS[cached:41], 1)])[0][0], expected)
+
+
+def test_a_state_that_cannot_be_rewound_is_cleared(tmp_path):
+    with open_context(write_model(tmp_path / "m.gguf", "mamba")) as context:
+        all_logits(context, TOKENS[:10], 10)
+        assert context.rewind(0, TOKENS[:12]) == 10
+        assert context.rewind(0, TOKENS[:6]) == 0
+
+
+@pytest.mark.parametrize("feed", [Feed(0, [5] * 513, 1), Feed(0, [5] * 40, 40), Feed(0, [], 0)])
+def test_batches_that_llama_cpp_would_abort_on_are_refused(tiny, feed):
+    with open_context(tiny) as context, pytest.raises(ValueError, match="a batch"):
+        context.evaluate([feed])

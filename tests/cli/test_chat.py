@@ -1,0 +1,89 @@
+"""`localspec chat` answering once."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import localspec as api
+from tests.support.processes import localspec
+
+SHORT = ("--temperature", 0, "--max-tokens", 12, "--gpu-layers", 0)
+
+
+@pytest.fixture(scope="module")
+def answer(tiny):
+    with api.load(tiny, gpu_layers=0, temperature=0, max_tokens=12) as model:
+        yield lambda messages: model.chat(messages).text
+
+
+def test_the_answer_alone_goes_to_stdout(smol_360m, smol_135m):
+    result = localspec("chat", smol_360m, "--draft", smol_135m, "-p", "What is the capital of France?", *SHORT)
+    assert (result.returncode, result.stdout) == (0, "The capital of France is Paris.\n")
+    assert f"drafts from {smol_135m.stem} and lookup" in result.stderr
+    assert "tokens/s" in result.stderr
+
+
+def test_json_with_a_system_message(tiny, answer):
+    reply = json.loads(localspec("chat", tiny, "-p", "hi", "--system", "Be kind.", "--json", *SHORT).stdout)
+    assert list(reply) == ["text", "finish_reason", "usage", "timings"]
+    assert reply["text"] == answer([{"role": "system", "content": "Be kind."}, {"role": "user", "content": "hi"}])
+
+
+@pytest.mark.parametrize("raw", [b"one\ntwo", b"\xef\xbb\xbfone\r\ntwo\r\n\r\n", "one\r\ntwo".encode("utf-16")])
+def test_piped_text_follows_the_prompt(tiny, answer, raw):
+    result = localspec("chat", tiny, "-p", "Summarize", "--json", *SHORT, stdin=raw)
+    assert json.loads(result.stdout)["text"] == answer("Summarize\n\none\ntwo")
+
+
+def test_piped_text_alone_is_the_prompt(tiny, answer):
+    assert json.loads(localspec("chat", tiny, "--json", *SHORT, stdin=b"hi\n").stdout)["text"] == answer("hi")
+
+
+def test_show_drafts_colours_by_source(smol_135m):
+    options = ("--draft", smol_135m, "--draft-tokens", 3, "--no-lookup", "--show-drafts", *SHORT)
+    result = localspec("chat", smol_135m, "-p", "Say hello.", *options)
+    assert "\x1b[32m" in result.stdout
+    assert "\x1b[36m" not in result.stdout
+    assert "drafts accepted" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["--temperature", "-1"], 2, "--temperature must be a number from 0"),
+        (["--threads", "0"], 2, "--threads must be"),
+        (["--draft-tokens", "many"], 2, "'many'"),
+        (["--kernel", "sse"], 2, "'sse'"),
+        (["--logit-bias", "cat"], 2, "198=-5"),
+        (["--draft", "absent.gguf"], 1, "absent.gguf"),
+        (["--chat-template", "absent.jinja"], 2, "Cannot read absent.jinja"),
+        (["--ctx-size", "16"], 2, "raise --ctx-size"),
+        (["-p", " "], 2, "The prompt is empty"),
+    ],
+)
+def test_bad_input_gets_a_message_and_an_exit_code(tiny, arguments, code, message):
+    result = localspec("chat", tiny, "-p", "hello there", *arguments)
+    assert (result.returncode, result.stdout) == (code, "")
+    assert message in result.stderr
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_output_to_a_full_disk(tiny, form):
+    with Path("/dev/full").open("wb") as full:
+        result = localspec("chat", tiny, "-p", "hi", *form, *SHORT, stdout=full)
+    assert result.returncode == 1
+    assert "No space left on device. Free some space." in result.stderr
+
+
+@pytest.mark.parametrize("command", [[], ["chat"], ["serve"], ["pull"]])
+def test_help_loads_nothing_heavy(command):
+    run = [sys.executable, "-X", "importtime", "-m", "localspec", *command, "--help"]
+    result = subprocess.run(run, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "Usage: localspec" in result.stdout
+    assert "click" in imported
+    assert not imported & {"llama_cpp", "numpy", "huggingface_hub", "rich", "uvicorn"}

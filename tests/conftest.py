@@ -1,0 +1,67 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import localspec
+from localspec import files
+from localspec.hub.names import resolve
+from tests.support.tiny_models import write_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+# Real models are kept in the usual store, so that they are fetched once. Everything else gets an empty one.
+REAL_HOME = files.home()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_home(tmp_path_factory):
+    os.environ["LOCALSPEC_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCALSPEC_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny") / "tiny.gguf")
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("tiny") / "tiny-draft.gguf", noise=0.15)
+
+
+def _real(name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCALSPEC_HOME", str(REAL_HOME))
+        return resolve(name)
+
+
+@pytest.fixture(scope="session")
+def smol_135m():
+    return _real("smollm2-135m")
+
+
+@pytest.fixture(scope="session")
+def smol_360m():
+    return _real("smollm2-360m")
+
+
+@pytest.fixture(scope="session")
+def real_pair(smol_360m, smol_135m):
+    options = {"ctx_size": 2048, "gpu_layers": 0, "temperature": 0, "lookup_history": False}
+    with localspec.load(smol_360m, draft=smol_135m, **options) as model:
+        yield model
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"smol_135m", "smol_360m", "checkpoint"} & set(item.fixturenames):
+            item.add_marker("real")

@@ -1,0 +1,104 @@
+"""The planner, in simulation: time is counted from cost curves, never from a clock."""
+
+import zlib
+
+import numpy as np
+import pytest
+
+from localspec.core import costs
+from localspec.core.accept import RULES
+from localspec.core.job import Job
+from localspec.core.planner import Planner
+from localspec.core.round import run_round
+from localspec.core.sampling import Sampler
+from localspec.drafters.combined import CombinedDrafter
+from localspec.drafters.model import DraftModel
+from localspec.request import Settings
+from tests.support.fakes import FakeBackend
+
+CURVES = {
+    "cpu": (costs.OUR_KERNELS, lambda width: max(1 + 0.02 * width, 0.25 + 0.24 * width)),
+    "stock cpu": (costs.STOCK_CPU, lambda width: 0.55 + 0.45 * width),
+    "gpu": (costs.GPU, lambda width: 1 + 0.02 * (width - 1)),
+    "experts": (costs.OUR_KERNELS, lambda width: 0.3 + 5.6 * (1 - 0.875**width)),
+}
+
+
+class Simulation:
+    """A target that writes token 0, and a draft model that is right with chance `agreement(position)`."""
+
+    def __init__(self, curve, draft_share, agreement):
+        self.now = 0.0
+        self.slopes, self.cost = CURVES[curve]
+        self.draft_share, self.agreement = draft_share, agreement
+
+    def backend(self, logits_of, share):
+        backend = FakeBackend(logits_of, context_size=10_000, batch_size=64)
+        evaluate, jitter = backend.evaluate, np.random.default_rng(0)
+
+        def timed(feeds):
+            self.now += share * self.cost(len(feeds[0].tokens)) * jitter.uniform(0.95, 1.05)
+            return evaluate(feeds)
+
+        backend.evaluate = timed
+        return backend
+
+    def draft_logits(self, cache):
+        is_right = zlib.crc32(str(len(cache)).encode()) / 2**32 < self.agreement(len(cache))
+        return np.eye(8, dtype=np.float32)[0 if is_right else 1] * 3
+
+    def seconds(self, forced, tokens=1500):
+        target = self.backend(lambda _: np.eye(8, dtype=np.float32)[0], 1)
+        model = DraftModel(self.backend(self.draft_logits, self.draft_share), 8, lambda: self.now)
+        self.now = 0
+        job = Job(
+            sequence=0,
+            tokens=[0],
+            cached=0,
+            remaining=tokens,
+            sampler=Sampler(Settings(temperature=0), [0]),
+            rule=RULES["exact"],
+            drafter=CombinedDrafter(None, model, forced, lambda _: False),
+            planner=Planner(costs.CostCurve(1, self.slopes), costs.CostCurve(self.draft_share, self.slopes)),
+            write=lambda *_: False,
+        )
+        while not job.finished:
+            run_round(target, [job], lambda: self.now)
+        return self.now
+
+
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.parametrize("agreement", [0.4, 0.7, 0.9])
+def test_it_is_close_to_the_best_fixed_length(curve, agreement):
+    simulation = Simulation(curve, 0.08, lambda _: agreement)
+    best = min(simulation.seconds(length) for length in (0, 1, 2, 3, 4, 6, 9, 14))
+    assert simulation.seconds(None) < 1.08 * best
+
+
+@pytest.mark.parametrize("curve", CURVES)
+@pytest.mark.parametrize(("draft_share", "agreement"), [(0.1, 0), (1, 1)], ids=["always wrong", "as slow as target"])
+def test_a_useless_draft_costs_next_to_nothing(curve, draft_share, agreement):
+    simulation = Simulation(curve, draft_share, lambda _: agreement)
+    assert simulation.seconds(None) < simulation.seconds(0) / 0.97
+
+
+def test_it_comes_back_when_the_draft_improves():
+    simulation = Simulation("gpu", 0.08, lambda position: 0.9 * (position > 400))
+    assert simulation.seconds(None) < 0.65 * simulation.seconds(0)
+
+
+def test_costs_follow_the_machine_and_shrug_off_a_stall():
+    curve, true = costs.CostCurve(1, costs.OUR_KERNELS), CURVES["cpu"][1]
+    for load in 1, 2:
+        for width in [1, 3, 5, 8, 2, 4] * 15:
+            curve.observe(width, 100, load * true(width))
+        curve.observe(3, 100, 50)
+        assert [curve.seconds(width, 100) for width in (1, 3, 8)] == pytest.approx(
+            [load * true(width) for width in (1, 3, 8)], rel=0.35
+        )
+
+
+def test_a_frozen_curve_ignores_timings():
+    curve = costs.CostCurve(7, costs.GPU).frozen(1)
+    curve.observe(4, 0, 9)
+    assert curve.seconds(2, 0) == pytest.approx(1 + costs.GPU[0])

@@ -1,0 +1,55 @@
+from localspec.drafters import lookup
+from localspec.drafters.lookup import History, Lookup, SuffixIndex
+
+
+def guess_after(text, history=None):
+    guess = Lookup(history).guess(list(text.encode()), [])
+    return guess and chr(guess.token)
+
+
+def test_the_longest_match_wins_over_the_latest():
+    assert guess_after("the quick fox1 a slow fox2 the quick fox") == "1"
+
+
+def test_no_match_gives_no_guess():
+    assert guess_after("abcdef") is None
+
+
+def test_a_longer_match_is_surer():
+    short, long = (Lookup().guess(list(text), []) for text in (b"abcdefghX h", b"abcdefghX abcdefgh"))
+    assert short.token == long.token == ord("X")
+    assert short.prior < long.prior
+
+
+def test_a_copy_resumes_after_a_changed_token():
+    source, subject = [*range(10), 50, 60, 70, 80, 60, 71], Lookup()
+    text = list(source)
+    for token in [*range(10), 99]:
+        text.append(token)
+        guess = subject.guess(text, [])
+    assert guess.token == 60
+    assert subject.guess(text, [60]).token == 70
+
+
+def test_history_supplies_earlier_replies_but_never_their_ends():
+    history = History()
+    history.add(b"hello world")
+    history.add(b"other")
+    assert guess_after("say hello w", history) == "o"
+    assert guess_after("say hello w") is None
+    assert guess_after("world", history) is None
+
+
+def test_history_is_bounded(monkeypatch):
+    monkeypatch.setattr(lookup, "_HISTORY_TOKENS", 100)
+    history = History()
+    for start in range(0, 5000, 50):
+        history.add(range(start, start + 50))
+    assert sum(len(index.tokens) for index in history.indexes) < 400
+    assert Lookup(history).guess([4960, 4961, 4962], []).token == 4963
+
+
+def test_a_repetitive_text_does_not_lengthen_the_search():
+    index = SuffixIndex()
+    index.extend([7] * 5000)
+    assert len(index.places([7] * 10)) == 8

@@ -1,0 +1,121 @@
+"""Products against gguf's own dequantization and float64 arithmetic."""
+
+import gguf
+import numpy as np
+import pytest
+
+from localspec.backend.native import ggml
+from localspec.kernels.graph import Graph, quantize
+
+QUANTIZED = [
+    "q4_0",
+    "q4_1",
+    "q5_0",
+    "q5_1",
+    "q8_0",
+    "iq4_nl",
+    "mxfp4",
+    "q2_K",
+    "q3_K",
+    "q4_K",
+    "q5_K",
+    "q6_K",
+    "iq4_xs",
+]
+TYPES = [*QUANTIZED, "f32", "f16", "bf16"]
+ROWS, COLUMNS = 83, 768
+
+
+@pytest.fixture
+def graph():
+    with Graph(ggml, megabytes=128) as graph:
+        yield graph
+
+
+def dequantized(raw, type_name):
+    return gguf.quants.dequantize(raw, gguf.GGMLQuantizationType[type_name.upper()]).astype(np.float64)
+
+
+def whole_numbers(random, shape):
+    """Activations that int8 holds exactly, so that any error beyond float rounding is the kernel's."""
+    values = random.integers(-127, 128, shape)
+    values[..., ::32] = 127
+    return values * 2.0 ** random.integers(-8, 0, (*shape[:-1], 1))
+
+
+def multiply(graph, session, weights, x, threads=1):
+    node = ggml.mul_mat(graph.context, weights, graph.floats(x))
+    return graph.run(node, (len(x), ROWS), session, threads)
+
+
+def assert_close(result, x, weights, tolerance):
+    assert np.all(np.abs(result - x @ weights.T) <= tolerance * (np.abs(x) @ np.abs(weights).T))
+
+
+def test_every_covered_type_is_tested(session):
+    assert session.library.formats == TYPES
+
+
+@pytest.mark.parametrize("type_name", TYPES)
+def test_products_are_right_and_the_same_at_any_width_and_thread_count(graph, session, type_name):
+    random = np.random.default_rng(1)
+    raw = quantize(ggml, random.standard_normal((ROWS, COLUMNS)), type_name)
+    weights = graph.tensor(raw, type_name, (ROWS, COLUMNS), "test.weight")
+    x = whole_numbers(random, (70, COLUMNS))
+    x[1::2] = random.standard_normal((35, COLUMNS))
+    x[4] = 0
+
+    whole = multiply(graph, session, weights, x, threads=2)
+    assert session.left_to_ggml() == []
+    assert_close(whole[::2], x[::2], dequantized(raw, type_name), 1e-6)
+    assert_close(whole, x, dequantized(raw, type_name), 3e-3)
+    for width in *range(1, 15), 25:
+        part = multiply(graph, session, weights, x[width : 2 * width], threads=1 + width % 3)
+        assert np.array_equal(part, whole[width : 2 * width])
+
+
+@pytest.mark.parametrize("type_name", QUANTIZED)
+def test_extreme_weights_and_activations_do_not_overflow(graph, session, type_name):
+    """Each row's codes are one byte repeated, which includes all-lowest and all-highest."""
+    raw = quantize(ggml, np.ones((ROWS, COLUMNS)), type_name)
+    raw[:] = np.array([0x00, 0xFF, 0x80, 0x7F, 0x77, *range(1, ROWS - 4)], np.uint8)[:, None]
+    blocks = raw.reshape(ROWS, -1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type_name.upper()]][1])
+    if type_name == "mxfp4":
+        blocks[..., 0] = 127
+    else:
+        at = {"q2_K": 80, "q3_K": 108, "q6_K": 208}.get(type_name, 0)
+        halves = 2 if type_name in ("q4_1", "q5_1", "q2_K", "q4_K", "q5_K") else 1
+        blocks[..., at : at + 2 * halves] = np.array([1, 0.25][:halves], np.float16).view(np.uint8)
+    x = np.array([[127.0] * COLUMNS, [-127.0] * COLUMNS, [127.0, 127.0, -127.0, -127.0] * (COLUMNS // 4)])
+    result = multiply(graph, session, graph.tensor(raw, type_name, (ROWS, COLUMNS), "test.weight"), x)
+    assert_close(result, x, dequantized(raw, type_name), 1e-5)
+
+
+@pytest.mark.parametrize("type_name", ["q4_K", "mxfp4", "f16"])
+@pytest.mark.parametrize("inputs_per_token", [1, 2])
+def test_expert_products(graph, session, type_name, inputs_per_token):
+    random, experts, tokens = np.random.default_rng(2), 5, 23
+    raw = quantize(ggml, random.standard_normal((experts, ROWS, COLUMNS)), type_name)
+    weights = graph.tensor(raw, type_name, (experts, ROWS, COLUMNS), "test.weight")
+    chosen = np.array([random.permutation(experts - 1)[:2] for _ in range(tokens)], np.int32)
+    x = whole_numbers(random, (tokens, inputs_per_token, COLUMNS))
+
+    def run(count):
+        ids = graph.tensor(chosen[:count], "i32", (count, 2))
+        node = ggml.mul_mat_id(graph.context, weights, graph.floats(x[:count]), ids)
+        return graph.run(node, (count, 2, ROWS), session, 2)
+
+    result = run(tokens)
+    assert session.left_to_ggml() == []
+    for token, slot in np.ndindex(tokens, 2):
+        matrix = dequantized(raw[chosen[token, slot]], type_name)
+        assert_close(result[token, slot], x[token, slot % inputs_per_token], matrix, 1e-6)
+    assert np.array_equal(run(1), result[:1])
+
+
+@pytest.mark.parametrize(("type_name", "name"), [("tq2_0", "other.weight"), ("q8_0", "not a weight")])
+def test_other_products_run_on_ggml_and_are_reported(graph, session, type_name, name):
+    random = np.random.default_rng(3)
+    weights, x = graph.floats(random.standard_normal((ROWS, COLUMNS)), type_name, name), np.ones((2, COLUMNS))
+    assert np.array_equal(multiply(graph, session, weights, x), multiply(graph, None, weights, x))
+    assert session.left_to_ggml() == [name]

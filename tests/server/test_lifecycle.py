@@ -1,0 +1,102 @@
+"""Overlapping requests, hang-ups, and the engine's process."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import httpx
+import psutil
+import pytest
+
+from tests.support.processes import DEADLINE, localspec, serving, wait_until
+
+
+def body(text="hi", **fields):
+    return {"messages": [{"role": "user", "content": text}], "temperature": 0, **fields}
+
+
+def ask(server, text="hi", max_tokens=10):
+    response = httpx.post(f"{server.url}/v1/chat/completions", json=body(text, max_tokens=max_tokens), timeout=DEADLINE)
+    return response.json()["choices"][0]["message"]["content"]
+
+
+@contextmanager
+def streaming(server, **fields):
+    with httpx.stream("POST", f"{server.url}/v1/chat/completions", json=body(stream=True, **fields)) as response:
+        yield (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+
+
+def engine_of(server):
+    (engine,) = (child for child in psutil.Process(server.pid).children() if "spawn_main" in " ".join(child.cmdline()))
+    return engine
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_17_a_second_request_does_not_cut_off_the_first(server):
+    solo = ask(server, "hi", 1500), ask(server, "other", 50)
+    with streaming(server, max_tokens=1500) as chunks, ThreadPoolExecutor() as pool:
+        next(chunks)
+        second = pool.submit(ask, server, "other", 50)
+        first = "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
+        assert (first, second.result()) == solo
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_18_a_hang_up_stops_the_work_running_or_queued(endless, stream):
+    with serving(endless, "--ctx-size", 2**19) as server:
+        expected = ask(server)
+
+        def hang_up():
+            with pytest.raises(httpx.ReadTimeout):
+                httpx.post(f"{server.url}/v1/chat/completions", json=body(), timeout=1)
+
+        if stream:
+            with streaming(server) as chunks:
+                next(chunks), next(chunks)
+                hang_up()
+        else:
+            hang_up()
+        assert ask(server) == expected  # which would wait for hours behind either
+
+
+def test_the_server_outlives_its_engine(endless):
+    with serving(endless, "--ctx-size", 2**19) as server:
+        expected = ask(server)
+        with streaming(server) as chunks:
+            next(chunks)
+            engine_of(server).kill()
+            assert "engine stopped" in list(chunks)[-1]["error"]["message"]
+        wait_until(lambda: httpx.get(f"{server.url}/health").status_code == 200)
+        assert ask(server) == expected
+
+
+@pytest.mark.parametrize("ending", ["terminate", "kill"])
+def test_the_engine_ends_with_the_server(endless, ending):
+    with serving(endless, "--ctx-size", 2**19) as server, streaming(server) as chunks:
+        next(chunks)
+        engine = engine_of(server)
+        getattr(server, ending)()
+        wait_until(lambda: is_gone(engine))
+        assert server.wait(DEADLINE) == 0 or ending == "kill"
+
+
+def test_a_port_in_use(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = localspec("serve", tiny, "--port", port)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert f"Port {port} is in use" in result.stderr
+
+
+def test_a_bad_model_ends_the_command_with_its_message(tmp_path):
+    (tmp_path / "empty.gguf").touch()
+    result = localspec("serve", tmp_path / "empty.gguf", "--port", 0)
+    assert result.returncode == 1
+    assert "empty.gguf is empty" in result.stderr

@@ -1,0 +1,83 @@
+"""Models with no llama.cpp behind them."""
+
+import zlib
+
+import numpy as np
+
+from localspec.core import costs
+from localspec.core.planner import Planner
+from localspec.core.types import shared_prefix
+from localspec.engine import Engine
+from localspec.request import Request, Settings
+
+LETTERS = "abcdefg."
+END = LETTERS.index(".")
+
+
+def hashed_logits(cache, salt=0, size=8):
+    """Depends on every cached token, so one wrong rewind changes the text."""
+    return np.random.default_rng([zlib.crc32(bytes(cache)), salt]).standard_normal(size).astype(np.float32) * 2
+
+
+def similar_logits(cache):
+    return hashed_logits(cache) + hashed_logits(cache, salt=1) / 2
+
+
+class FakeBackend:
+    def __init__(self, logits_of=hashed_logits, context_size=200, batch_size=16, vocabulary_size=8):
+        self.logits_of = logits_of
+        self.context_size, self.batch_size, self.vocabulary_size = context_size, batch_size, vocabulary_size
+        self.caches = {}
+        self.widths = []
+
+    def rewind(self, sequence, tokens):
+        cache = self.caches.setdefault(sequence, [])
+        del cache[min(shared_prefix(cache, list(tokens)), max(len(tokens) - 1, 0)) :]
+        return len(cache)
+
+    def evaluate(self, feeds):
+        self.widths.append(sum(len(feed.tokens) for feed in feeds))
+        assert 0 < self.widths[-1] <= self.batch_size
+        results = []
+        for sequence, tokens, rows in feeds:
+            assert all(0 <= token < self.vocabulary_size for token in tokens)
+            cache = self.caches.setdefault(sequence, [])
+            cache += tokens
+            assert len(cache) <= self.context_size
+            results.append(np.array([self.logits_of(cache[: len(cache) - back]) for back in reversed(range(rows))]))
+        return results
+
+
+class LetterTokenizer:
+    def __init__(self, ends=False):
+        self.ends = ends
+
+    def tokenize(self, text):
+        return [LETTERS.index(letter) for letter in text]
+
+    def piece(self, token):
+        return LETTERS[token].encode()
+
+    def is_end(self, token):
+        return self.ends and token == END
+
+
+def steady_planner(slopes=costs.OUR_KERNELS, draft_share=0.05):
+    curve = costs.CostCurve(1, slopes)
+    return Planner(curve.frozen(1), curve.frozen(draft_share))
+
+
+def fake_engine(target=None, draft=None, ends=False, **fields):
+    fields = {"tokenizer": LetterTokenizer(ends), "planner": steady_planner(), **fields}
+    return Engine(target=target or FakeBackend(), draft=draft, render=lambda messages: messages[0]["content"], **fields)
+
+
+def run(engine, prompt, **settings):
+    ticket = engine.submit(Request(prompt, Settings(**settings)))
+    while engine.busy:
+        engine.step()
+    if ticket.error:
+        raise ticket.error
+    reply = ticket.events[-1].reply
+    assert "".join(event.text for event in ticket.events) == reply.text
+    return reply

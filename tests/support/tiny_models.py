@@ -1,0 +1,102 @@
+"""Writes small GGUF files with random weights, which llama.cpp really runs."""
+
+import gguf
+import numpy as np
+
+from localspec.backend.native import ggml
+from localspec.kernels.graph import quantize
+
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+BOS, EOS = 1, 2
+WIDTH, HEADS, FEED_FORWARD, LAYERS = 256, 4, 512, 2
+
+
+def write_model(
+    path,
+    architecture="llama",
+    *,
+    weights="q4_K",
+    seed=0,
+    noise=0.0,
+    context=2048,
+    padding=0,
+    experts=0,
+    words=("▁a", "▁b", "ab"),
+    template=TEMPLATE,
+    add_bos=True,
+    settings=None,
+):
+    """Models with one seed and different `noise` agree some of the time. They never write the end token."""
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
+    types = [gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256]
+    types += [gguf.TokenType.NORMAL] * len(words) + [gguf.TokenType.UNUSED] * padding
+    tokens += [f"[PAD{index}]" for index in range(padding)]
+
+    writer = gguf.GGUFWriter(path, architecture)
+    counts = {"context_length": context, "embedding_length": WIDTH, "block_count": LAYERS}
+    counts |= _counts(architecture, experts) | (settings or {})
+    for key, value in counts.items():
+        add = {bool: writer.add_bool, int: writer.add_uint32, str: writer.add_string}[type(value)]
+        add(f"{architecture}.{key}", value)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_add_bos_token(add_bos)
+    writer.add_add_space_prefix(False)
+    if template:
+        writer.add_chat_template(template)
+
+    shapes = {"token_embd.weight": (len(tokens), WIDTH), "output.weight": (len(tokens), WIDTH)}
+    shapes["output_norm.weight"] = (WIDTH,)
+    for layer in range(LAYERS):
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in _layer_shapes(architecture, experts).items()}
+    for index, (name, shape) in enumerate(shapes.items()):
+        values = np.random.default_rng([seed, index]).standard_normal(shape)
+        values += noise * np.random.default_rng([seed + 1000, index]).standard_normal(shape)
+        values *= 1 if name == "token_embd.weight" else (3 if name == "output.weight" else 1) / shape[-1] ** 0.5
+        if name == "output.weight":
+            values[: EOS + 1] = 0
+        if name.endswith("norm.weight"):
+            values = np.ones(shape)
+        if name.endswith("ssm_a"):
+            values = -np.abs(values)
+        if len(shape) == 1 or shape[-1] % WIDTH or "gate_inp" in name or weights == "f32":
+            writer.add_tensor(name, values.astype(np.float32))
+        else:
+            kind = gguf.GGMLQuantizationType(ggml.type_ids[weights])
+            writer.add_tensor(name, quantize(ggml, values, weights), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _counts(architecture, experts):
+    if architecture == "mamba":
+        return {"ssm.conv_kernel": 4, "ssm.inner_size": 2 * WIDTH, "ssm.state_size": 16, "ssm.time_step_rank": 16}
+    counts = {"feed_forward_length": FEED_FORWARD, "attention.head_count": HEADS, "attention.head_count_kv": HEADS // 2}
+    if architecture == "gemma3":
+        counts |= {"attention.sliding_window": 24, "attention.sliding_window_pattern": 2}
+    return counts | ({"expert_count": experts, "expert_used_count": 2} if experts else {})
+
+
+def _layer_shapes(architecture, experts):
+    shapes = {"attn_norm": (WIDTH,)}
+    if architecture == "mamba":
+        inner = 2 * WIDTH
+        shapes |= {"ssm_in": (2 * inner, WIDTH), "ssm_conv1d": (inner, 4), "ssm_dt": (inner, 16)}
+        shapes |= {"ssm_x": (48, inner), "ssm_out": (WIDTH, inner)}
+        others = {"ssm_conv1d.bias": (inner,), "ssm_dt.bias": (inner,), "ssm_a": (inner, 16), "ssm_d": (inner,)}
+        return {f"{name}.weight": shape for name, shape in shapes.items()} | others
+    shapes |= {"attn_q": (WIDTH, WIDTH), "attn_k": (WIDTH // 2, WIDTH), "attn_v": (WIDTH // 2, WIDTH)}
+    shapes |= {"attn_output": (WIDTH, WIDTH), "ffn_norm": (WIDTH,)}
+    feed = {"ffn_gate": (FEED_FORWARD, WIDTH), "ffn_up": (FEED_FORWARD, WIDTH), "ffn_down": (WIDTH, FEED_FORWARD)}
+    if experts:
+        feed = {f"{name}_exps": (experts, *shape) for name, shape in feed.items()} | {"ffn_gate_inp": (experts, WIDTH)}
+    if architecture in ("gemma3", "qwen3"):
+        shapes |= {"attn_q_norm": (WIDTH // HEADS,), "attn_k_norm": (WIDTH // HEADS,)}
+    if architecture == "gemma3":
+        shapes |= {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}
+    return {f"{name}.weight": shape for name, shape in (shapes | feed).items()}

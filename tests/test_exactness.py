@@ -1,0 +1,36 @@
+"""Real models, through the whole engine, on our kernels."""
+
+import pytest
+
+from tests.conftest import ROOT
+from tests.support.contexts import needs_kernels
+
+pytestmark = needs_kernels
+
+LONG_TEXT = (ROOT / "localspec/core/planner.py").read_text(encoding="utf-8")[:4800]
+PROMPTS = {"short": "Explain how tides work.", "past 1,000 tokens": f"{LONG_TEXT}\n\nDescribe this code at length."}
+
+
+@pytest.mark.parametrize("prompt", PROMPTS.values(), ids=PROMPTS)
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 11}], ids=["greedy", "seeded"])
+def test_every_draft_length_gives_the_plain_text(real_pair, prompt, sampling):
+    assert real_pair.info.identical_to_plain
+    plain = real_pair.chat(prompt, draft_tokens=0, max_tokens=64, **sampling)
+    assert plain.timings.drafted == 0
+    assert plain.usage.completion_tokens > 20
+    assert plain.usage.prompt_tokens > 1000 or prompt == PROMPTS["short"]
+    for length in 1, 4, 9, "auto":
+        reply = real_pair.chat(prompt, draft_tokens=length, max_tokens=64, **sampling)
+        assert reply.text == plain.text
+        assert length == "auto" or 0 < reply.timings.accepted < reply.timings.drafted
+
+
+def test_a_second_turn_reads_only_what_is_new_and_equals_a_fresh_run(real_pair):
+    messages = [{"role": "user", "content": "Name three rivers."}]
+    first = real_pair.chat(messages, max_tokens=30)
+    messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "And one more?"}]
+    cached = real_pair.chat(messages, max_tokens=30)
+    assert cached.usage.cached_tokens >= first.usage.prompt_tokens + first.usage.completion_tokens - 1
+    real_pair.complete("Something else", max_tokens=1)
+    fresh = real_pair.chat(messages, max_tokens=30)
+    assert (fresh.usage.cached_tokens, fresh.text) == (0, cached.text)

@@ -1,0 +1,213 @@
+"""Faults that other engines have had with speculation. The server's own are in server/test_lifecycle.py.
+
+A model that drafts for itself has every draft accepted, which puts ends, stops and limits inside a run.
+"""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import localspec
+from tests.support.contexts import all_logits, needs_kernels, open_context
+from tests.support.tiny_models import BOS, TEMPLATE, write_model
+
+pytestmark = needs_kernels
+
+PROMPTS = [f"Prompt {number}: {'ab ' * number}" for number in range(20)]
+TEST_OPTIONS = {"gpu_layers": 0, "temperature": 0, "lookup_history": False}
+
+
+def load(target, draft, **options):
+    return localspec.load(target, draft=draft, **{**TEST_OPTIONS, **options})
+
+
+def outcome(reply):
+    return reply.text, reply.finish_reason, reply.usage.completion_tokens
+
+
+def is_mixed(*replies):
+    return 0 < sum(reply.timings.accepted for reply in replies) < sum(reply.timings.drafted for reply in replies)
+
+
+def like_plain(write, prompt, length, **options):
+    reply = write(prompt, draft_tokens=length, **options)
+    assert outcome(reply) == outcome(write(prompt, draft_tokens=0, **options))
+    return reply
+
+
+@pytest.fixture(scope="module")
+def pair(tiny, tiny_draft):
+    with load(tiny, tiny_draft) as model:
+        yield model
+
+
+@pytest.fixture(scope="module")
+def self_drafting(smol_135m):
+    with load(smol_135m, smol_135m, ctx_size=512, lookup=False) as model:
+        yield model
+
+
+@pytest.mark.parametrize("weights", ["f32", "f16", "q4_0", "q4_K"])
+def test_01_greedy_text_equals_plain(tmp_path, tiny_draft, weights):
+    with load(write_model(tmp_path / "m.gguf", weights=weights), tiny_draft) as model:
+        for length in 1, 4, 8:
+            assert is_mixed(*(like_plain(model.complete, prompt, length, max_tokens=20) for prompt in PROMPTS))
+
+
+def test_01_on_stock_kernels_text_forks_only_where_rounding_can_decide(smol_135m):
+    with load(smol_135m, smol_135m, kernel="off", ctx_size=256, lookup=False) as model:
+        assert not model.info.identical_to_plain
+        engine, runs = model._engine, []
+        for number in range(20):
+            prompt = f"Story {number}. Once upon a time"
+            texts = [written_tokens(model, prompt, draft_tokens=length, max_tokens=24) for length in (0, 1, 4, 8)]
+            runs.append((engine.tokenize(prompt), *texts))
+    with open_context(smol_135m, "off") as context:
+        drift, margins = 0, [0]
+        for prompt, plain, *drafted in runs:
+            logits = all_logits(context, prompt + plain, 1)
+            drift = max(drift, *(np.abs(all_logits(context, prompt + plain, w) - logits).max() for w in (2, 5, 9)))
+            for other in drafted:
+                if forks := [at for at, (a, b) in enumerate(zip(plain, other, strict=False)) if a != b]:
+                    row = logits[len(prompt) + forks[0] - 1]
+                    margins.append(abs(row[plain[forks[0]]] - row[other[forks[0]]]))
+    assert max(margins) <= 2 * drift  # each of the two logits can move that far
+
+
+def written_tokens(model, prompt, **options):
+    tokenizer, tokens = model._engine.tokenizer, []
+    with pytest.MonkeyPatch.context() as patch:
+        piece = tokenizer.piece
+        patch.setattr(tokenizer, "piece", lambda token: tokens.append(token) or piece(token))
+        model.complete(prompt, **options)
+    return tokens
+
+
+@pytest.mark.parametrize("accept", ["exact", "rejection"])
+def test_02_frequencies_match_plain(pair, accept):
+    options = {"temperature": 1, "top_k": 3, "top_p": 1, "min_p": 0, "max_tokens": 3}
+    plain = [written_tokens(pair, "ab", draft_tokens=0, seed=1000 + seed, **options) for seed in range(500)]
+    drafted = [written_tokens(pair, "ab", draft_tokens=2, seed=seed, accept=accept, **options) for seed in range(500)]
+    for position in range(3):
+        first, second = (Counter(tokens[position] for tokens in runs) for runs in (plain, drafted))
+        cells = len(first | second)
+        chi_squared = sum((first[token] - second[token]) ** 2 / count for token, count in (first + second).items())
+        assert cells >= 3
+        assert chi_squared < cells + 5 * (2 * cells) ** 0.5
+
+
+def test_03_drafting_from_a_poor_match_all_but_stops(tiny, tmp_path):
+    with load(tiny, write_model(tmp_path / "stranger.gguf", seed=5)) as model:
+        draft, steps = model._engine.draft, []
+        evaluate = draft.evaluate
+        draft.evaluate = lambda feeds: steps.append(1) or evaluate(feeds)
+        reply = model.complete("ab", temperature=1.5, seed=1, max_tokens=600)
+    assert reply.usage.completion_tokens == 600
+    assert len(steps) < 60
+
+
+def test_04_a_named_draft_is_used_or_refused_with_a_reason(smol_360m, smol_135m, tmp_path):
+    with localspec.load(smol_360m, draft=smol_135m) as model:
+        assert model.info.draft_path == smol_135m
+        assert "draft" in {event.source for event in model.stream("Count from one to twenty.", max_tokens=40, seed=1)}
+    (tmp_path / "broken.gguf").write_bytes(b"GGUF")
+    with pytest.raises(localspec.ModelError, match=r"broken\.gguf is truncated"):
+        localspec.load(smol_360m, draft=tmp_path / "broken.gguf")
+
+
+def test_05_another_tokenizer_is_found_at_load(tiny, smol_135m, tmp_path):
+    with pytest.raises(localspec.ModelError, match=r"other\.gguf cannot draft .* tokenizers differ \(token 259"):
+        load(tiny, write_model(tmp_path / "other.gguf", words=("▁x", "▁y", "xy")))
+    with pytest.raises(localspec.ModelError, match=r"tokenizers differ \(262 tokens against 49,152"):
+        load(smol_135m, tiny)
+
+
+@pytest.mark.parametrize("other", [{"padding": 128}, {"architecture": "qwen3"}], ids=["padded", "architecture"])
+@pytest.mark.parametrize("is_target", [True, False])
+def test_06_the_same_tokens_make_a_pair(tiny, tmp_path, other, is_target):
+    models = write_model(tmp_path / "m.gguf", **other), tiny
+    with load(*(models if is_target else reversed(models))) as model:
+        assert like_plain(model.complete, "ab", 4, temperature=2, seed=1, max_tokens=100).timings.drafted > 0
+
+
+def test_07_text_ends_at_the_end_token_wherever_it_falls(self_drafting):
+    questions = ["Say hi.", "What is 2+2?", "Name one colour.", "What is the capital of France?", "Is ice cold?"]
+    replies = [like_plain(self_drafting.chat, question, 8, max_tokens=200) for question in questions]
+    ended = [reply for reply in replies if reply.finish_reason == "stop"]
+    assert len({reply.usage.completion_tokens % 9 for reply in ended}) >= 3
+    assert not any("<|im_" in reply.text for reply in ended)
+
+
+def test_08_the_earlier_of_a_stop_and_a_cap_wins_inside_a_run(self_drafting):
+    replies = [like_plain(self_drafting.complete, "1, 2, 3,", 8, stop="7", max_tokens=cap) for cap in range(1, 21)]
+    assert [reply.finish_reason for reply in replies] == ["length"] * 10 + ["stop"] * 10
+    assert replies[-1].text == " 4, 5, 6, "
+
+
+def test_09_a_draft_is_trimmed_at_the_contexts_end(tiny):
+    with load(tiny, tiny, ctx_size=256) as model:
+        reply = like_plain(model.complete, "x" * 249, 16)
+        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.finish_reason) == (250, 6, "length")
+        assert reply.timings.drafted == 4
+        assert model.complete("ab", max_tokens=30, draft_tokens=16).usage.completion_tokens == 30
+
+
+def test_10_the_draft_has_the_shorter_context(tiny, tmp_path, capfd):
+    with load(tiny, write_model(tmp_path / "short.gguf", noise=0.15, context=256), lookup=False) as model:
+        reply = like_plain(model.complete, "x" * 200, 4, max_tokens=300, temperature=1, seed=1)
+        assert reply.usage.completion_tokens == 300
+        assert is_mixed(reply)
+        assert like_plain(model.complete, "y" * 400, 4, max_tokens=10).usage.completion_tokens == 10
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("name", ["repeat_penalty", "presence_penalty", "frequency_penalty", "logit_bias"])
+def test_11_penalties_and_bias_count_only_what_was_sent(real_pair, name):
+    prompt, (cat,) = "the cat " * 12 + "the", real_pair._engine.tokenize(" cat")
+    penalty = {name: {cat: -100} if name == "logit_bias" else 6}
+    unpenalized = real_pair.complete(prompt, max_tokens=30)
+    reply = like_plain(real_pair.complete, prompt, 4, max_tokens=30, **penalty)
+    assert is_mixed(reply)
+    assert reply.text != unpenalized.text
+    if name == "logit_bias":
+        assert " cat" in unpenalized.text
+        assert cat not in written_tokens(real_pair, prompt, draft_tokens=4, max_tokens=30, **penalty)
+
+
+@pytest.mark.parametrize("kernel", ["auto", "off"])
+def test_14_a_seed_repeats(tiny, tiny_draft, kernel):
+    with load(tiny, tiny_draft, kernel=kernel, lookup_history=True) as model:
+        first, other, again = (model.complete("ab", temperature=1, seed=seed, max_tokens=60) for seed in (7, 8, 7))
+        assert first.text == again.text != other.text
+        assert model.complete("ab", temperature=1, max_tokens=60).text != first.text
+        if model.info.identical_to_plain:
+            for length in 0, 1, 4, 9:
+                assert (
+                    model.complete("ab", temperature=1, seed=7, max_tokens=60, draft_tokens=length).text == first.text
+                )
+
+
+def test_15_a_character_split_between_tokens_streams_whole(smol_135m, tmp_path):
+    (tmp_path / "raw.jinja").write_text("{{ messages[0].content }}")
+    with load(smol_135m, smol_135m, ctx_size=512, chat_template=tmp_path / "raw.jinja") as model:
+        for cap in range(20, 30):  # so that some replies are cut inside a character
+            options = {"max_tokens": cap, "draft_tokens": 3}
+            text = "".join(event.text for event in model.stream("🦜 龘 é\n" * 8, **options))
+            assert text == model.chat("🦜 龘 é\n" * 8, **options).text
+            assert text.startswith("🦜 龘 é\n🦜")
+            assert "\ufffd" not in text
+
+
+@pytest.mark.parametrize("start", ["{{ bos_token }}", ""])
+def test_16_one_bos(tmp_path, start):
+    with load(write_model(tmp_path / "m.gguf", template=start + TEMPLATE), None) as model:
+        for prompt in [{"role": "user", "content": "hi"}], "hi", "<s>hi":
+            tokens = model._engine.tokenize(prompt)
+            assert tokens[0] == BOS
+            assert tokens.count(BOS) == 1
+
+
+def test_16_no_bos_for_a_model_that_uses_none(tmp_path):
+    with load(write_model(tmp_path / "m.gguf", add_bos=False), None) as model:
+        assert BOS not in model._engine.tokenize([{"role": "user", "content": "hi"}])
