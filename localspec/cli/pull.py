@@ -8,7 +8,7 @@ import click
 def pull(name: str) -> None:
     """Download a catalog model and its draft, and print their paths.
 
-    NAME is smollm2, smollm2-360m or smollm2-135m.
+    NAME is smollm2, smollm2-360m, smollm2-135m or smollm2-135m-q4.
     """
     from localspec.hub.names import resolve, resolve_draft
 

@@ -8,10 +8,10 @@ from localspec.core.types import Guess
 
 _KEY_LENGTHS = (4, 2, 1)
 _PLACES_PER_KEY = 8
-_LONGEST_MATCH = 24
+_LONGEST_MATCH = 48
 # Match lengths are told apart at these steps, and each step starts from a chance of being right.
-_LENGTH_STEPS = (1, 2, 3, 4, 6, 10, 20)
-_PRIORS = (0.1, 0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.92)
+_LENGTH_STEPS = (1, 2, 3, 4, 6, 10, 20, 48)
+_PRIORS = (0.1, 0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.92, 0.98)
 # A match this long is a copy. After an edit, the copy is likely to resume near where it left off.
 _COPY_LENGTH, _NEAR, _NEAR_BONUS, _COPY_MEMORY = 6, 8, 3, 12
 _HISTORY_TOKENS = 1 << 15
@@ -63,7 +63,7 @@ class History:
 
 class _Match(NamedTuple):
     score: int
-    rank: int  # among equal scores: the request's own text first, then the latest place
+    rank: int  # among equal scores: the request's own text first, then the place nearest to a copy, or the latest
     length: int
     token: int
     distance: int | None  # back from the end, in the request's own text
@@ -101,7 +101,7 @@ class Lookup:
             for place in index.places(tail):
                 length = index.match_length(place, tail)
                 if length >= 2:
-                    matches.append(_Match(length - 1, len(matches), length, index.tokens[place], None, False))
+                    matches.append(_Match(length - 1, len(matches) - 2 * _PLACES_PER_KEY, length, index.tokens[place], None, False))
         own = self._own
         places = own.places(tail)
         copying = end - self._copy_seen_at < _COPY_MEMORY
@@ -111,5 +111,6 @@ class Lookup:
         for place in places:
             length, near = own.match_length(place, tail), copying and abs(place - in_step) <= _NEAR
             score = length + _NEAR_BONUS * near * (length > 0)
-            matches.append(_Match(score, len(matches), length, own.tokens[place], end - place, near))
+            rank = 2 * end - abs(place - in_step) if near else place
+            matches.append(_Match(score, rank, length, own.tokens[place], end - place, near))
         return matches

@@ -33,7 +33,7 @@ template <class V> struct Attention {
         Floats dots[N][kVectors];
         UNROLLED for (int q = 0; q < N; q++) UNROLLED for (int v = 0; v < kVectors; v++) dots[q][v] = V::splat(0);
         for (int i = 0; i < size; i += 2, keys += 2 * kCacheTile, queries += 2 * N) {
-            V::prefetch(reinterpret_cast<uintptr_t>(keys) + kPrefetchBytes * 2);
+            V::prefetch(reinterpret_cast<uintptr_t>(keys) + kPrefetchBytes * 4);
             UNROLLED for (int j = 0; j < 2; j++) {
                 Floats cells[kVectors];
                 UNROLLED for (int v = 0; v < kVectors; v++) cells[v] = V::load_f16(keys + j * kCacheTile + v * kLanes);

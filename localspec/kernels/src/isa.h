@@ -13,7 +13,7 @@ constexpr int kMostTileTokens = 12, kMostStripeRows = 16;
 constexpr int kWidestVector = 16;
 constexpr int kLargestHead = 512;
 constexpr int kCacheTile = 16;
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPrefetchBytes = 512;
 
 // One stripe of quantized weights times a few tokens.
 struct StripeTask {

@@ -64,7 +64,7 @@ public:
         if (!matrix_.filled) fill();
         quantize_inputs();
         const size_t unit_bytes = batch_.size() < kPromptTokens ? kUnitBytes : kPromptUnitBytes;
-        const int64_t stripes = matrix_.stripe_count, most = divide_up(stripes, 4 * worker_.count);
+        const int64_t stripes = matrix_.stripe_count, most = divide_up(stripes, 16 * worker_.count);
         const int64_t unit_stripes = std::clamp<int64_t>(unit_bytes / (matrix_.plane_bytes * layout_.bits), 1, most);
         const int64_t units = divide_up(stripes, unit_stripes);
         session_.team.share(worker_, units * batch_.groups.size(), [&](int64_t unit) {

@@ -1,6 +1,7 @@
 // How the threads of one operation share its work. ggml runs a barrier between operations.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <thread>
@@ -25,24 +26,24 @@ struct Worker {
 
 class Team {
 public:
-    explicit Team(int threads) : taken_(threads) {}
-    int size() const { return static_cast<int>(taken_.size()); }
+    explicit Team(int threads) : members_(threads) {}
+    int size() const { return static_cast<int>(members_.size()); }
 
     // Runs every unit once. A worker goes through its own share in order, which keeps prefetching simple, and
     // then takes what slower cores have not reached. Two calls need a `wait` or an operation's end between them.
     template <class Run> void share(Worker worker, int64_t units, Run &&run) {
+        const int side = members_[worker.index].flip();
+        for (int absent = worker.count; worker.index == 0 && absent < size(); absent++) members_[absent].flip();
         for (int turn = 0; turn < worker.count; turn++) {
             const int owner = (worker.index + turn) % worker.count;
             const int64_t begin = worker.share_begin(units, owner), size = worker.share_begin(units, owner + 1) - begin;
-            auto &taken = taken_[owner].value;
-            while (taken.load(std::memory_order_relaxed) < size) {
-                const int64_t next = taken.fetch_add(1, std::memory_order_relaxed);
-                if (next < size) run(begin + next);
+            auto &taken = members_[owner].taken[side].value;
+            for (int64_t left; (left = size - taken.load(std::memory_order_relaxed)) > 0;) {
+                // Each claim stalls the core's stream of weights, so claims start large.
+                const int64_t claim = (left + 2) / 3, first = taken.fetch_add(claim, std::memory_order_relaxed);
+                for (int64_t unit = first; unit < std::min(first + claim, size); unit++) run(begin + unit);
             }
         }
-        if (finished_.value.fetch_add(1, std::memory_order_acq_rel) + 1 < worker.count) return;
-        finished_.value.store(0, std::memory_order_relaxed);
-        for (auto &taken : taken_) taken.value.store(0, std::memory_order_relaxed);
     }
 
     void wait(Worker worker) {
@@ -60,8 +61,18 @@ private:
     struct alignas(128) Counter {
         std::atomic<int64_t> value{0};
     };
-    std::vector<Counter> taken_;
-    Counter finished_, arrived_, round_;
+    // Calls use the two counters in turn, so the idle one can be cleared without waiting for anyone.
+    struct Member {
+        Counter taken[2];
+        int side = 0;
+
+        int flip() {
+            taken[side].value.store(0, std::memory_order_relaxed);
+            return side ^= 1;
+        }
+    };
+    std::vector<Member> members_;
+    Counter arrived_, round_;
 };
 
 }  // namespace localspec
