@@ -59,6 +59,7 @@ class ModelInfo:
     threads: int
     gpu: str | None
     kernel: str | None
+    fallbacks: tuple[str, ...]  # the products and attention that our kernels, if on, leave to llama.cpp
     rounding_caveat: str | None
 
     @property

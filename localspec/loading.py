@@ -37,8 +37,8 @@ def load_engine(options: LoadOptions, resources: ExitStack) -> tuple[Engine, Mod
     def load_weights(header: Header, gpu_layers: int | None) -> Weights:
         return resources.enter_context(closing(Weights(header, place(header, options.kernel, gpu_layers))))
 
-    def open_context(weights: Weights, size: int) -> Context:
-        return resources.enter_context(closing(Context(weights, max(size, SMALLEST_CONTEXT), threads)))
+    def open_context(weights: Weights, size: int, cache_type: str = "f16") -> Context:
+        return resources.enter_context(closing(Context(weights, max(size, SMALLEST_CONTEXT), threads, 1, cache_type)))
 
     weights = load_weights(header, options.gpu_layers)
     template = _template(weights, template_source, options)
@@ -57,7 +57,7 @@ def load_engine(options: LoadOptions, resources: ExitStack) -> tuple[Engine, Mod
     size = options.ctx_size or min(weights.trained_context, LARGEST_DEFAULT_CONTEXT)
     if size > weights.trained_context:
         log.warning("The model was trained on %s tokens; past them its text may degrade.", weights.trained_context)
-    target = open_context(weights, size)
+    target = open_context(weights, size, options.cache_type)
     draft = open_context(draft_weights, min(size, draft_weights.trained_context)) if draft_weights else None
     planner = Planner(_measure(target), _measure(draft) if draft else None)
 
@@ -135,5 +135,6 @@ def _describe(target: Context, draft: Context | None, lookup: bool, threads: int
         threads=threads,
         gpu=placement.gpu,
         kernel=placement.isa,
+        fallbacks=tuple(left),
         rounding_caveat=caveat,
     )

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from localspec.request import check_choice, check_integer
 
-KERNELS = ("auto", "off", "avx512", "avxvnni", "avx2", "neon")
+INSTRUCTION_SETS = ("avx512", "avxvnni", "avx2", "neon")  # the likely fastest first
+KERNELS = ("auto", "off", *INSTRUCTION_SETS)
+CACHE_TYPES = ("f16", "q8_0")
 LARGEST_DEFAULT_CONTEXT = 8192
 SMALLEST_CONTEXT, LARGEST_CONTEXT = 16, 2**24
 MOST_THREADS = 512
@@ -23,12 +25,14 @@ class LoadOptions:
     kernel: str = "auto"
     threads: int | None = None
     ctx_size: int | None = None
+    cache_type: str = "f16"
     gpu_layers: int | None = None
     draft_gpu_layers: int | None = None
     chat_template: PathOrName | None = None
 
     def __post_init__(self) -> None:
         check_choice("kernel", self.kernel, KERNELS)
+        check_choice("cache_type", self.cache_type, CACHE_TYPES)
         if self.threads is not None:
             check_integer("threads", self.threads, 1, MOST_THREADS)
         if self.ctx_size is not None:

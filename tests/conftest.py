@@ -2,10 +2,13 @@ import os
 from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 import localspec
 from localspec import files
+from localspec.hub import catalog
+from localspec.hub.convert import SOURCE_FILES
 from localspec.hub.names import resolve
 from tests.support.tiny_models import write_model
 
@@ -52,6 +55,13 @@ def smol_135m():
 @pytest.fixture(scope="session")
 def smol_360m():
     return _real("smollm2-360m")
+
+
+@pytest.fixture(scope="session")
+def checkpoint():
+    """The folder of SmolLM2-135M's original files."""
+    paths = [hf_hub_download(catalog.find("smollm2-135m").source, name) for name in SOURCE_FILES]
+    return Path(paths[0]).parent
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import numpy as np
 from localspec.backend import devices
 from localspec.backend.header import not_a_text_generator
 from localspec.backend.model import Weights
-from localspec.backend.native import interrupts_deferred, llama, logged_errors
+from localspec.backend.native import ggml, interrupts_deferred, llama, logged_errors
 from localspec.backend.placement import kernel_library
 from localspec.core.types import Feed, Logits, shared_prefix
 from localspec.errors import ModelError
@@ -22,7 +22,9 @@ _BATCH_ON_OUR_KERNELS, _BATCH_ON_STOCK = 128, 512
 class Context:
     """`sequences` share one cache of `size` cells, so that any mix of them takes one pass over the weights."""
 
-    def __init__(self, weights: Weights, size: int, threads: devices.ThreadPool, sequences: int = 1) -> None:
+    def __init__(
+        self, weights: Weights, size: int, threads: devices.ThreadPool, sequences: int = 1, cache_type: str = "f16"
+    ) -> None:
         self.weights, self.context_size, self.vocabulary_size = weights, size, weights.vocabulary.size
         self._cached: list[list[int]] = [[] for _ in range(sequences)]
         self._handle = self._batch = self._session = None
@@ -36,6 +38,7 @@ class Context:
         params.n_outputs_max = self._most_rows
         params.n_threads = params.n_threads_batch = threads.size
         params.op_offload = bool(weights.placement.gpu)
+        params.type_k = params.type_v = ggml.type_ids[cache_type]
         params.no_perf = True
         if isa:
             devices.remove_blas()
@@ -48,9 +51,9 @@ class Context:
             self._handle = llama.llama_init_from_model(weights.handle, params)
         if not self._handle:
             self.close()
-            raise ModelError(
-                f"No context of {size:,} tokens can be made for {weights.path} ({logged_errors()}). Lower --ctx-size."
-            )
+            why = logged_errors()
+            way_out = "Use --cache-type f16." if "cache type" in why or "quantized" in why else "Lower --ctx-size."
+            raise ModelError(f"No context of {size:,} tokens can be made for {weights.path} ({why}). {way_out}")
         self._memory = llama.llama_get_memory(self._handle)
         if not self._memory:
             self.close()

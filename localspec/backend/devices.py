@@ -3,6 +3,8 @@
 import ctypes
 import math
 import os
+import platform
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +14,9 @@ from localspec.backend.native import ggml, llama
 
 # enum ggml_backend_dev_type
 _GPU, _INTEGRATED_GPU, _ACCELERATOR = 1, 2, 3
+_CONTROL_GROUPS = Path("/sys/fs/cgroup")
+# A quota and its period, in control groups of version 2 and of version 1.
+_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
 
 
 def _devices(*kinds: int) -> list[int]:
@@ -35,10 +40,18 @@ def default_threads() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):  # no container limit
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
+    for names in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # no container limit
+            quota, period = map(int, " ".join((_CONTROL_GROUPS / name).read_text() for name in names).split())
+            limits += [math.ceil(quota / period)] if quota > 0 else []
     return min(limits)
+
+
+def cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return found[1]
+    return platform.processor() or platform.machine()
 
 
 class ThreadPool:

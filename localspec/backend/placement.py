@@ -9,6 +9,7 @@ from localspec.backend.native import ggml
 from localspec.errors import InvalidInputError
 from localspec.kernels.choice import choose
 from localspec.kernels.library import KernelsUnavailableError, Library, built_library
+from localspec.options import INSTRUCTION_SETS
 
 # Our kernels cost the whole model llama.cpp's own repacking, so they must cover most of it.
 _LEAST_COVERED_SHARE = 0.5
@@ -30,6 +31,13 @@ def kernel_library() -> Library:
 @functools.cache
 def _instruction_set(wanted: str) -> str:
     return choose(kernel_library(), wanted)
+
+
+def runnable_instruction_sets() -> list[str]:
+    try:
+        return [isa for isa in INSTRUCTION_SETS if kernel_library().can_run(isa.encode())]
+    except KernelsUnavailableError:
+        return []
 
 
 def place(header: Header, kernel: str, gpu_layers: int | None) -> Placement:

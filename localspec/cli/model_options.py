@@ -9,7 +9,7 @@ import click
 from localspec.cli.terminal_text import printable
 from localspec.errors import InvalidInputError
 from localspec.events import ModelInfo
-from localspec.options import KERNELS, LARGEST_DEFAULT_CONTEXT, LoadOptions
+from localspec.options import CACHE_TYPES, KERNELS, LARGEST_DEFAULT_CONTEXT, LoadOptions
 from localspec.request import ACCEPT_RULES, DraftTokens, Settings
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -34,7 +34,7 @@ def _setting(name: str, metavar: str, text: str, kind: type = float) -> Any:
     return click.option(name, type=kind, metavar=metavar, default=default, show_default=True, help=text)
 
 
-_OPTIONS = (
+_LOADING_OPTIONS = (
     click.argument("model", required=False),
     click.option(
         "--draft",
@@ -43,6 +43,31 @@ _OPTIONS = (
         help="The draft model. auto (default) takes the catalog's, if the model has one.",
     ),
     click.option("--lookup/--no-lookup", default=True, help="Draft from text seen before. On by default."),
+    click.option(
+        "--kernel",
+        type=click.Choice(KERNELS, case_sensitive=False),
+        default="auto",
+        metavar="auto|off|NAME",
+        help="Our CPU kernels: avx512, avxvnni, avx2 or neon. off runs llama.cpp's own.",
+    ),
+    click.option("--threads", type=int, metavar="N", help="Default: the physical cores."),
+    click.option(
+        "--ctx-size",
+        type=int,
+        metavar="N",
+        help=f"Tokens of prompt and reply. Default: the trained context, at most {LARGEST_DEFAULT_CONTEXT:,}.",
+    ),
+    click.option(
+        "--cache-type",
+        type=click.Choice(CACHE_TYPES, case_sensitive=False),
+        default="f16",
+        help="The model's KV cache: f16 (default), or q8_0 for about half the memory at a little accuracy.",
+    ),
+    click.option("--gpu-layers", type=int, metavar="N", help="Layers on the GPU. Default: all, if there is one."),
+    click.option("--draft-gpu-layers", type=int, metavar="N", help="The same for the draft."),
+    click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the model's."),
+)
+_REQUEST_OPTIONS = (
     click.option(
         "--lookup-history/--no-lookup-history",
         default=True,
@@ -61,23 +86,6 @@ _OPTIONS = (
         default="exact",
         help="exact (default) keeps a seed's text; rejection keeps only the distribution.",
     ),
-    click.option(
-        "--kernel",
-        type=click.Choice(KERNELS, case_sensitive=False),
-        default="auto",
-        metavar="auto|off|NAME",
-        help="Our CPU kernels: avx512 or avx2. off runs llama.cpp's own.",
-    ),
-    click.option("--threads", type=int, metavar="N", help="Default: the physical cores."),
-    click.option(
-        "--ctx-size",
-        type=int,
-        metavar="N",
-        help=f"Tokens of prompt and reply. Default: the trained context, at most {LARGEST_DEFAULT_CONTEXT:,}.",
-    ),
-    click.option("--gpu-layers", type=int, metavar="N", help="Layers on the GPU. Default: all, if there is one."),
-    click.option("--draft-gpu-layers", type=int, metavar="N", help="The same for the draft."),
-    click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the model's."),
     _setting("--temperature", "T", "0 always takes the likeliest token."),
     _setting("--top-k", "K", "Sample from the K likeliest tokens; 0 for all.", int),
     _setting("--top-p", "P", "Sample from the likeliest tokens that add up to P."),
@@ -98,8 +106,16 @@ _OPTIONS = (
 )
 
 
+def loading_options(command: Command) -> Command:
+    return _with_options(command, _LOADING_OPTIONS)
+
+
 def model_options(command: Command) -> Command:
-    for option in reversed(_OPTIONS):
+    return _with_options(command, _LOADING_OPTIONS + _REQUEST_OPTIONS)
+
+
+def _with_options(command: Command, options: tuple[Any, ...]) -> Command:
+    for option in reversed(options):
         command = option(command)
     return command
 

@@ -101,7 +101,9 @@ class Lookup:
             for place in index.places(tail):
                 length = index.match_length(place, tail)
                 if length >= 2:
-                    matches.append(_Match(length - 1, len(matches) - 2 * _PLACES_PER_KEY, length, index.tokens[place], None, False))
+                    matches.append(
+                        _Match(length - 1, len(matches) - 2 * _PLACES_PER_KEY, length, index.tokens[place], None, False)
+                    )
         own = self._own
         places = own.places(tail)
         copying = end - self._copy_seen_at < _COPY_MEMORY

@@ -99,7 +99,7 @@ def _write(
     output = "output.weight" if "output.weight" in names.values() else "token_embd.weight"
     types = {}
     for original, shape in tensors.shapes.items():
-        types[original] = _type_of(names[original], shape, quantization, layers, output)
+        types[original] = tensor_type(names[original], shape, quantization, layers, output)
         type_id = gguf.GGMLQuantizationType(ggml.type_ids[types[original]])
         size = math.prod(shape[:-1]) * ggml.row_size(type_id, shape[-1])
         writer.add_tensor_info(names[original], shape, np.dtype(np.float32), size, type_id)
@@ -121,7 +121,7 @@ def _write(
         writer.write_padding(file, file.tell())
 
 
-def _type_of(name: str, shape: tuple[int, ...], quantization: str, layers: int, output: str) -> str:
+def tensor_type(name: str, shape: tuple[int, ...], quantization: str, layers: int, output: str) -> str:
     """The type that llama.cpp's quantizer would choose."""
     if len(shape) == 1:
         return "f32"

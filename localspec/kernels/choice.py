@@ -8,8 +8,8 @@ from localspec import files
 from localspec.errors import LocalspecError
 from localspec.kernels import self_test
 from localspec.kernels.library import KernelsUnavailableError, Library
+from localspec.options import INSTRUCTION_SETS
 
-_INSTRUCTION_SETS = ("avx512", "avx2")
 # Known to beat llama.cpp's kernels (docs/performance.md). Any other has to win a timing on the user's machine.
 _TIMED = ("avx2",)
 _CACHE_VERSION = 1
@@ -20,19 +20,13 @@ def choose(library: Library, wanted: str) -> str:
     if wanted != "auto":
         self_test.check(library, wanted)
         return wanted
-    working, problem = [], KernelsUnavailableError(f"this {platform.machine()} CPU has none of their instruction sets")
-    for isa in _INSTRUCTION_SETS:
-        if library.can_run(isa.encode()):
-            try:
-                self_test.check(library, isa)
-                working.append(isa)
-            except KernelsUnavailableError as error:
-                problem = error
-    if not working:
-        raise problem
-    fastest = working[0] if working[0] in _TIMED else _fastest(library, working)
+    runnable = [isa for isa in INSTRUCTION_SETS if library.can_run(isa.encode())]
+    if not runnable:
+        raise KernelsUnavailableError(f"this {platform.machine()} CPU has none of their instruction sets")
+    fastest = runnable[0] if runnable[0] in _TIMED else _fastest(library, runnable)
     if fastest is None:
         raise KernelsUnavailableError("llama.cpp's own were faster on this CPU")
+    self_test.check(library, fastest)
     return fastest
 
 
@@ -45,9 +39,22 @@ def _fastest(library: Library, candidates: list[str]) -> str | None:
         for choice in choices:
             if stored == {**key, "fastest": choice}:
                 return choice
-    fastest = min(choices, key=lambda isa: self_test.time_product(library, isa))
+    fastest = min([*_passing(library, candidates), None], key=lambda isa: self_test.time_product(library, isa))
     with suppress(LocalspecError, OSError):  # without the cache, the timing just runs again
         cache.parent.mkdir(parents=True, exist_ok=True)
         with files.replacing(cache) as partial:
             partial.write_text(json.dumps({**key, "fastest": fastest}))
     return fastest
+
+
+def _passing(library: Library, candidates: list[str]) -> list[str]:
+    """Those that pass their self-test. Raises if none does."""
+    passing = []
+    for isa in candidates:
+        try:
+            self_test.check(library, isa)
+            passing.append(isa)
+        except KernelsUnavailableError:
+            if not passing and isa == candidates[-1]:
+                raise
+    return passing

@@ -44,14 +44,15 @@ class Graph:
     def floats(self, values: NDArray[Any], type_name: str = "f32", name: str = "") -> int:
         return self.tensor(quantize(self.ggml, values, type_name), type_name, values.shape, name)
 
-    def cache(self, rows: NDArray[Any], cells: NDArray[Any], size: int) -> int:
-        """An F16 cache of `size` cells, as attention sees it. The next `run` writes (token, head, element) `rows`."""
+    def cache(self, rows: NDArray[Any], cells: NDArray[Any], size: int, type_name: str = "f16") -> int:
+        """A cache of `size` cells, as attention sees it. The next `run` writes (token, head, element) `rows`."""
         tokens, heads, head_size = rows.shape
         width = heads * head_size
-        cache = self.floats(np.zeros((size, width)), "f16")
+        cache = self.floats(np.zeros((size, width)), type_name)
         indexes = self.tensor(cells.astype(np.int64), "i64", (tokens,))
         self._writes.append(self.ggml.set_rows(self.context, cache, self.floats(rows.reshape(-1, width)), indexes))
-        return int(self.ggml.view_3d(self.context, cache, head_size, size, heads, 2 * width, 2 * head_size, 0))
+        head_bytes = self.ggml.row_size(self.ggml.type_ids[type_name], head_size)
+        return int(self.ggml.view_3d(self.context, cache, head_size, size, heads, heads * head_bytes, head_bytes, 0))
 
     def run(self, node: int, shape: tuple[int, ...], session: Session | None, threads: int = 1) -> NDArray[np.float32]:
         graph = self.ggml.new_graph(self.context)

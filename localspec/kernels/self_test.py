@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from localspec.kernels.graph import Graph
 from localspec.kernels.library import KernelsUnavailableError, Library, Session
+from localspec.options import CACHE_TYPES
 
 _ROWS, _COLUMNS, _TOKENS = 19, 256, 3
 _HEADS, _HEAD_SIZE, _CELLS = 2, 64, 32
@@ -17,8 +18,9 @@ _HEADS, _HEAD_SIZE, _CELLS = 2, 64, 32
 def check(library: Library, isa: str) -> None:
     """Raises unless every weight type, and attention, give what ggml's own kernels give."""
     with Graph(library.ggml) as graph, closing(Session(library, isa, 1)) as session:
-        for name in *library.formats, "attention":
-            run = _attention if name == "attention" else partial(_product, library, name)
+        cases = {name: partial(_product, library, name) for name in library.formats}
+        cases |= {f"{name} attention": partial(_attention, name) for name in CACHE_TYPES}
+        for name, run in cases.items():
             ours, expected = run(graph, session), run(graph, None)
             if session.left_to_ggml() or not np.abs(ours - expected).max() <= 0.05 * np.abs(expected).max():
                 raise KernelsUnavailableError(f"their self-test failed on {name} with {isa}")
@@ -34,11 +36,12 @@ def _product(library: Library, type_name: str, graph: Graph, session: Session | 
     return graph.run(product, (_TOKENS, _ROWS), session)
 
 
-def _attention(graph: Graph, session: Session | None) -> NDArray[np.float32]:
+def _attention(cache_type: str, graph: Graph, session: Session | None) -> NDArray[np.float32]:
     random = np.random.default_rng(0)
     queries = graph.floats(random.standard_normal((_HEADS, _TOKENS, _HEAD_SIZE)))
     keys, values = (
-        graph.cache(random.standard_normal((_CELLS, _HEADS, _HEAD_SIZE)), np.arange(_CELLS), _CELLS) for _ in range(2)
+        graph.cache(random.standard_normal((_CELLS, _HEADS, _HEAD_SIZE)), np.arange(_CELLS), _CELLS, cache_type)
+        for _ in range(2)
     )
     mask = graph.floats(np.triu(np.full((_TOKENS, _CELLS), -np.inf), _CELLS - _TOKENS), "f16")
     node = graph.ggml.flash_attn_ext(graph.context, queries, keys, values, mask, 0.125, 0, 0)

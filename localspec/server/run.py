@@ -1,5 +1,6 @@
 """Starts the server."""
 
+import asyncio
 import errno
 import ipaddress
 import logging
@@ -7,6 +8,7 @@ import socket
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from types import FrameType
 
 import uvicorn
 
@@ -46,7 +48,19 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, worker: Worker) -> None:
         super().__init__(config)
         self._worker = worker
+        self._wake: Callable[[], object] = lambda: None
         config.timeout_graceful_shutdown = _SHUTDOWN_SECONDS
+
+    async def main_loop(self) -> None:
+        """Sleeps until a signal. uvicorn's own wakes ten times a second, which an idle laptop would pay for."""
+        loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+        self._wake = lambda: loop.is_closed() or loop.call_soon_threadsafe(signalled.set)
+        if not self.should_exit:
+            await signalled.wait()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self._wake()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._worker.close()  # which answers the open requests with an error, so that none is waited for

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -22,8 +24,10 @@ def model(request, tmp_path_factory):
 
 
 @needs_kernels
-def test_logits_are_stocks_within_rounding_and_ignore_width_and_threads(model):
-    with open_context(model, "off") as stock, open_context(model) as ours, open_context(model, threads=1) as lone:
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+def test_logits_are_stocks_within_rounding_and_ignore_width_and_threads(model, cache_type):
+    opened = partial(open_context, model, cache_type=cache_type)
+    with opened("off") as stock, opened() as ours, opened(threads=1) as lone:
         expected, single = all_logits(stock, TOKENS, 1), all_logits(ours, TOKENS, 1)
         assert ours.left_to_llama_cpp() == []
         assert np.median(np.abs(single - expected)) < 0.03 * expected.std()

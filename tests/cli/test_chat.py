@@ -79,7 +79,7 @@ def test_output_to_a_full_disk(tiny, form):
     assert "No space left on device. Free some space." in result.stderr
 
 
-@pytest.mark.parametrize("command", [[], ["chat"], ["serve"], ["pull"]])
+@pytest.mark.parametrize("command", [[], ["chat"], ["serve"], ["pull"], ["doctor"]])
 def test_help_loads_nothing_heavy(command):
     run = [sys.executable, "-X", "importtime", "-m", "localspec", *command, "--help"]
     result = subprocess.run(run, capture_output=True, text=True, check=True)

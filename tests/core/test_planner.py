@@ -1,7 +1,5 @@
 """The planner, in simulation: time is counted from cost curves, never from a clock."""
 
-import zlib
-
 import numpy as np
 import pytest
 
@@ -16,6 +14,7 @@ from localspec.drafters.model import DraftModel
 from localspec.request import Settings
 from tests.support.fakes import FakeBackend
 
+LUCK = np.random.default_rng(0).random(10_000)
 CURVES = {
     "cpu": (costs.OUR_KERNELS, lambda width: max(1 + 0.02 * width, 0.25 + 0.24 * width)),
     "stock cpu": (costs.STOCK_CPU, lambda width: 0.55 + 0.45 * width),
@@ -44,7 +43,7 @@ class Simulation:
         return backend
 
     def draft_logits(self, cache):
-        is_right = zlib.crc32(str(len(cache)).encode()) / 2**32 < self.agreement(len(cache))
+        is_right = LUCK[len(cache)] < self.agreement(len(cache))
         return np.eye(8, dtype=np.float32)[0 if is_right else 1] * 3
 
     def seconds(self, forced, tokens=1500):

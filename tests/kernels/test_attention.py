@@ -1,39 +1,49 @@
 """Attention against float64 arithmetic."""
 
+import gguf
 import numpy as np
 import pytest
 
 from localspec.backend.native import ggml
-from localspec.kernels.graph import Graph
+from localspec.kernels.graph import Graph, quantize
 
 LENGTH, CELLS = 75, 96
 
 
+def stored(rows, type_name):
+    """What ggml's own cache would hold. Storing it again changes nothing, so no rounding tie can differ."""
+    kind = gguf.GGMLQuantizationType[type_name.upper()]
+    return gguf.quants.dequantize(quantize(ggml, rows, type_name), kind).astype(np.float64)
+
+
 class Case:
-    def __init__(self, graph, session, size=64, heads=4, cache_heads=2, window=LENGTH, softcap=0, sinks=False):
+    def __init__(self, graph, size=64, heads=4, cache_heads=2, window=LENGTH, softcap=0, sinks=False, cache="f16"):
         random = np.random.default_rng(0)
-        self.graph, self.session, self.softcap, self.scale = graph, session, softcap, size**-0.5
+        self.graph, self.cache, self.softcap, self.scale = graph, cache, softcap, size**-0.5
         self.queries = random.standard_normal((LENGTH, heads, size)).astype(np.float32) * 3
-        self.keys, self.values = random.standard_normal((2, LENGTH, cache_heads, size)).astype(np.float16)
+        self.keys, self.values = stored(random.standard_normal((2, LENGTH, cache_heads, size)), cache)
         self.sinks = random.standard_normal(heads).astype(np.float32) * 4 if sinks else None
         distance = np.subtract.outer(np.arange(LENGTH), np.arange(LENGTH))
         self.visible = (distance >= 0) & (distance < window)
 
-    def run(self, tokens, cells=None, threads=1, alibi=0):
+    def run(self, tokens, cells=None, threads=1):
+        return self.graph.compute(self.node(tokens, cells), self.queries[tokens].shape, threads)
+
+    def node(self, tokens, cells=None, alibi=0):
         """`cells` says where in the cache each position lies."""
         graph, cells = self.graph, np.arange(LENGTH) if cells is None else cells
         mask = np.full((LENGTH, CELLS), -np.inf)
         mask[:, cells] = np.where(self.visible, 0, -np.inf)
-        keys, values = (graph.cache(rows, cells, CELLS) for rows in (self.keys, self.values))
+        keys, values = (graph.cache(rows, cells, CELLS, self.cache) for rows in (self.keys, self.values))
         queries, mask = graph.floats(self.queries[tokens].swapaxes(0, 1)), graph.floats(mask[tokens], "f16")
         node = ggml.flash_attn_ext(graph.context, queries, keys, values, mask, self.scale, alibi, self.softcap)
         if self.sinks is not None:
             ggml.flash_attn_ext_add_sinks(node, graph.floats(self.sinks))
-        return graph.run(node, self.queries[tokens].shape, self.session, threads)
+        return node
 
     def expected(self):
         served = self.queries.shape[1] // self.keys.shape[1]
-        keys, values = (rows.astype(np.float64).repeat(served, axis=1) for rows in (self.keys, self.values))
+        keys, values = (rows.repeat(served, axis=1) for rows in (self.keys, self.values))
         scores = np.einsum("thd,chd->thc", self.queries, keys) * self.scale
         if self.softcap:
             scores = self.softcap * np.tanh(scores / self.softcap)
@@ -42,16 +52,11 @@ class Case:
         return np.einsum("thc,chd->thd", weights / total[..., None], values)
 
 
-@pytest.fixture
-def graph():
-    with Graph(ggml, megabytes=128) as graph:
-        yield graph
-
-
 @pytest.mark.parametrize(
     "options",
     [
         *({"size": size} for size in (64, 80, 96, 128, 256)),
+        *({"size": size, "cache": "q8_0", "window": 60} for size in (64, 96, 128, 256)),
         {"heads": 3, "cache_heads": 3},
         {"heads": 7, "cache_heads": 1},
         {"window": 21},
@@ -60,10 +65,9 @@ def graph():
     ],
     ids=str,
 )
-def test_attention_is_right_and_ignores_batch_threads_and_cell_order(graph, session, options):
-    case = Case(graph, session, **options)
+def test_attention_is_right_and_ignores_batch_threads_and_cell_order(graph, options):
+    case = Case(graph, **options)
     whole = case.run(slice(None))
-    assert session.left_to_ggml() == []
     assert np.abs(whole - case.expected()).max() < 2e-5
     shuffled = np.random.default_rng(1).permutation(CELLS)[:LENGTH]
     for width in range(1, 14):
@@ -72,7 +76,9 @@ def test_attention_is_right_and_ignores_batch_threads_and_cell_order(graph, sess
         assert np.array_equal(case.run(tokens, cells, threads=1 + width // 5), whole[tokens])
 
 
-def test_alibi_runs_on_ggml_with_its_own_cache_layout(graph, session):
-    ours, stock = (Case(graph, kernels).run(slice(5), alibi=8) for kernels in (session, None))
+def test_alibi_runs_on_ggml_with_its_own_cache_layout(session):
+    with Graph(ggml) as graph:
+        nodes = (Case(graph).node(slice(5), alibi=8) for _ in range(2))
+        ours, stock = (graph.run(next(nodes), (5, 4, 64), kernels) for kernels in (session, None))
     assert np.array_equal(ours, stock)
     assert session.left_to_ggml() == ["attention"]

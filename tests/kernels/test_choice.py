@@ -1,5 +1,6 @@
 import json
 from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from localspec.backend.native import ggml
 from localspec.kernels import choice, library, self_test
 from localspec.kernels.graph import Graph
 from localspec.kernels.library import KernelsUnavailableError, Library, Session, built_library
-from tests.support.contexts import needs_kernels
+from tests.support.contexts import NATIVE, needs_kernels
 
 pytestmark = needs_kernels
 
@@ -25,6 +26,7 @@ def fresh_choice():
 
 def test_the_self_test_passes(session):
     assert self_test.check(session.library, session.isa) is None
+    assert self_test.time_product(session.library, session.isa) > 0
 
 
 @pytest.mark.parametrize("swapped", [(2, 3), (9, 14)], ids=["operations", "types"])
@@ -32,18 +34,47 @@ def test_the_self_test_notices_wrong_ids(swapped):
     wrong, (first, second) = Library(built_library(), ggml), swapped
     wrong.ids[first], wrong.ids[second] = wrong.ids[second], wrong.ids[first]
     with pytest.raises(KernelsUnavailableError):
-        self_test.check(wrong, "avx2")
+        self_test.check(wrong, NATIVE)
 
 
-def test_an_untimed_instruction_set_must_win_a_timing_which_is_kept(emulated_library, home, monkeypatch):
-    assert self_test.time_product(emulated_library, "avx512") > 0
-    for times, winner in ({"avx512": 1, "avx2": 2, None: 3}, "avx512"), ({"avx512": 4, "avx2": 2, None: 3}, "avx2"):
-        monkeypatch.setattr(self_test, "time_product", lambda _, isa, times=times: times[isa])
-        assert choice.choose(emulated_library, "auto") == winner
-        monkeypatch.setattr(self_test, "time_product", None)
-        assert choice.choose(emulated_library, "auto") == winner
-        assert json.loads((home / "kernel-timing.json").read_text())["version"] == 1
-        (home / "kernel-timing.json").write_text("{damaged")
+class FakeLibrary:
+    path = Path(__file__)
+
+    def __init__(self, *instruction_sets):
+        self.can_run = lambda name: name.decode() in instruction_sets
+
+
+@pytest.mark.parametrize(("avx512", "winner"), [(1, "avx512"), (4, "avx2")])
+def test_an_untimed_instruction_set_must_win_a_timing_which_is_kept(home, monkeypatch, avx512, winner):
+    home.mkdir()
+    (home / "kernel-timing.json").write_text("{damaged")
+    monkeypatch.setattr(self_test, "check", lambda *_: None)
+    monkeypatch.setattr(self_test, "time_product", lambda _, isa: {"avx512": avx512, "avx2": 2, None: 3}[isa])
+    assert choice.choose(FakeLibrary("avx512", "avx2"), "auto") == winner
+    monkeypatch.setattr(self_test, "time_product", None)
+    assert choice.choose(FakeLibrary("avx512", "avx2"), "auto") == winner
+    assert json.loads((home / "kernel-timing.json").read_text())["version"] == 1
+
+
+def test_an_instruction_set_that_fails_its_self_test_is_passed_over(home, monkeypatch):
+    def check(_, isa):
+        if isa != "avx2":
+            raise KernelsUnavailableError(f"{isa} failed")
+
+    monkeypatch.setattr(self_test, "check", check)
+    monkeypatch.setattr(self_test, "time_product", lambda _, isa: {"avx512": 1, "avx2": 2, None: 3}[isa])
+    assert choice.choose(FakeLibrary("avx512", "avx2"), "auto") == "avx2"
+    with pytest.raises(KernelsUnavailableError, match="neon failed"):
+        choice.choose(FakeLibrary("neon"), "auto")
+
+
+def test_the_kernels_step_aside_when_stock_is_faster_or_the_cpu_has_none(home, monkeypatch):
+    monkeypatch.setattr(self_test, "check", lambda *_: None)
+    monkeypatch.setattr(self_test, "time_product", lambda _, isa: 2 if isa else 1)
+    with pytest.raises(KernelsUnavailableError, match="own were faster"):
+        choice.choose(FakeLibrary("neon"), "auto")
+    with pytest.raises(KernelsUnavailableError, match="none of their instruction sets"):
+        choice.choose(FakeLibrary(), "auto")
 
 
 def test_without_the_kernels_it_runs_on_stock_and_says_why(tiny, fresh_choice, monkeypatch):
@@ -57,12 +88,13 @@ def test_without_the_kernels_it_runs_on_stock_and_says_why(tiny, fresh_choice, m
 
 
 def test_a_named_kernel_that_cannot_run_is_an_error(tiny):
-    with pytest.raises(localspec.InvalidInputError, match="has no neon"):
-        localspec.load(tiny, kernel="neon")
+    foreign = "avx2" if NATIVE == "neon" else "neon"
+    with pytest.raises(localspec.InvalidInputError, match=f"has no {foreign}"):
+        localspec.load(tiny, kernel=foreign)
 
 
 def test_ggml_reading_a_cache_in_our_layout_is_a_failure_not_garbage():
-    with Graph(ggml) as graph, closing(Session(placement.kernel_library(), "avx2", 1)) as session:
+    with Graph(ggml) as graph, closing(Session(placement.kernel_library(), NATIVE, 1)) as session:
         keys, values = (graph.cache(np.ones((16, 1, 64)), np.arange(16), 16) for _ in range(2))
         queries, mask = graph.floats(np.ones((1, 1, 64))), graph.floats(np.zeros((1, 16)), "f16")
         graph.run(ggml.flash_attn_ext(graph.context, queries, keys, values, mask, 1, 0, 0), (64,), session)

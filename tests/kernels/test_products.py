@@ -15,21 +15,11 @@ QUANTIZED = [
     "q8_0",
     "iq4_nl",
     "mxfp4",
-    "q2_K",
-    "q3_K",
-    "q4_K",
-    "q5_K",
-    "q6_K",
+    *(f"q{bits}_K" for bits in range(2, 7)),
     "iq4_xs",
 ]
 TYPES = [*QUANTIZED, "f32", "f16", "bf16"]
 ROWS, COLUMNS = 83, 768
-
-
-@pytest.fixture
-def graph():
-    with Graph(ggml, megabytes=128) as graph:
-        yield graph
 
 
 def dequantized(raw, type_name):
@@ -43,9 +33,9 @@ def whole_numbers(random, shape):
     return values * 2.0 ** random.integers(-8, 0, (*shape[:-1], 1))
 
 
-def multiply(graph, session, weights, x, threads=1):
+def multiply(graph, weights, x, threads=1):
     node = ggml.mul_mat(graph.context, weights, graph.floats(x))
-    return graph.run(node, (len(x), ROWS), session, threads)
+    return graph.compute(node, (len(x), ROWS), threads)
 
 
 def assert_close(result, x, weights, tolerance):
@@ -57,7 +47,7 @@ def test_every_covered_type_is_tested(session):
 
 
 @pytest.mark.parametrize("type_name", TYPES)
-def test_products_are_right_and_the_same_at_any_width_and_thread_count(graph, session, type_name):
+def test_products_are_right_and_the_same_at_any_width_and_thread_count(graph, type_name):
     random = np.random.default_rng(1)
     raw = quantize(ggml, random.standard_normal((ROWS, COLUMNS)), type_name)
     weights = graph.tensor(raw, type_name, (ROWS, COLUMNS), "test.weight")
@@ -65,17 +55,16 @@ def test_products_are_right_and_the_same_at_any_width_and_thread_count(graph, se
     x[1::2] = random.standard_normal((35, COLUMNS))
     x[4] = 0
 
-    whole = multiply(graph, session, weights, x, threads=2)
-    assert session.left_to_ggml() == []
+    whole = multiply(graph, weights, x, threads=2)
     assert_close(whole[::2], x[::2], dequantized(raw, type_name), 1e-6)
     assert_close(whole, x, dequantized(raw, type_name), 3e-3)
     for width in *range(1, 15), 25:
-        part = multiply(graph, session, weights, x[width : 2 * width], threads=1 + width % 3)
+        part = multiply(graph, weights, x[width : 2 * width], threads=1 + width % 3)
         assert np.array_equal(part, whole[width : 2 * width])
 
 
 @pytest.mark.parametrize("type_name", QUANTIZED)
-def test_extreme_weights_and_activations_do_not_overflow(graph, session, type_name):
+def test_extreme_weights_and_activations_do_not_overflow(graph, type_name):
     """Each row's codes are one byte repeated, which includes all-lowest and all-highest."""
     raw = quantize(ggml, np.ones((ROWS, COLUMNS)), type_name)
     raw[:] = np.array([0x00, 0xFF, 0x80, 0x7F, 0x77, *range(1, ROWS - 4)], np.uint8)[:, None]
@@ -87,13 +76,13 @@ def test_extreme_weights_and_activations_do_not_overflow(graph, session, type_na
         halves = 2 if type_name in ("q4_1", "q5_1", "q2_K", "q4_K", "q5_K") else 1
         blocks[..., at : at + 2 * halves] = np.array([1, 0.25][:halves], np.float16).view(np.uint8)
     x = np.array([[127.0] * COLUMNS, [-127.0] * COLUMNS, [127.0, 127.0, -127.0, -127.0] * (COLUMNS // 4)])
-    result = multiply(graph, session, graph.tensor(raw, type_name, (ROWS, COLUMNS), "test.weight"), x)
+    result = multiply(graph, graph.tensor(raw, type_name, (ROWS, COLUMNS), "test.weight"), x)
     assert_close(result, x, dequantized(raw, type_name), 1e-5)
 
 
 @pytest.mark.parametrize("type_name", ["q4_K", "mxfp4", "f16"])
 @pytest.mark.parametrize("inputs_per_token", [1, 2])
-def test_expert_products(graph, session, type_name, inputs_per_token):
+def test_expert_products(graph, type_name, inputs_per_token):
     random, experts, tokens = np.random.default_rng(2), 5, 23
     raw = quantize(ggml, random.standard_normal((experts, ROWS, COLUMNS)), type_name)
     weights = graph.tensor(raw, type_name, (experts, ROWS, COLUMNS), "test.weight")
@@ -103,10 +92,9 @@ def test_expert_products(graph, session, type_name, inputs_per_token):
     def run(count):
         ids = graph.tensor(chosen[:count], "i32", (count, 2))
         node = ggml.mul_mat_id(graph.context, weights, graph.floats(x[:count]), ids)
-        return graph.run(node, (count, 2, ROWS), session, 2)
+        return graph.compute(node, (count, 2, ROWS), 2)
 
     result = run(tokens)
-    assert session.left_to_ggml() == []
     for token, slot in np.ndindex(tokens, 2):
         matrix = dequantized(raw[chosen[token, slot]], type_name)
         assert_close(result[token, slot], x[token, slot % inputs_per_token], matrix, 1e-6)
@@ -114,8 +102,12 @@ def test_expert_products(graph, session, type_name, inputs_per_token):
 
 
 @pytest.mark.parametrize(("type_name", "name"), [("tq2_0", "other.weight"), ("q8_0", "not a weight")])
-def test_other_products_run_on_ggml_and_are_reported(graph, session, type_name, name):
-    random = np.random.default_rng(3)
-    weights, x = graph.floats(random.standard_normal((ROWS, COLUMNS)), type_name, name), np.ones((2, COLUMNS))
-    assert np.array_equal(multiply(graph, session, weights, x), multiply(graph, None, weights, x))
+def test_other_products_run_on_ggml_and_are_reported(session, type_name, name):
+    with Graph(ggml) as graph:
+        weights = graph.floats(np.random.default_rng(3).standard_normal((ROWS, COLUMNS)), type_name, name)
+        ours, stock = (
+            graph.run(ggml.mul_mat(graph.context, weights, graph.floats(np.ones((2, COLUMNS)))), (2, ROWS), kernels)
+            for kernels in (session, None)
+        )
+    assert np.array_equal(ours, stock)
     assert session.left_to_ggml() == [name]

@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -100,3 +101,20 @@ def test_a_bad_model_ends_the_command_with_its_message(tmp_path):
     result = localspec("serve", tmp_path / "empty.gguf", "--port", 0)
     assert result.returncode == 1
     assert "empty.gguf is empty" in result.stderr
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="counts each thread's context switches")
+def test_an_idle_server_never_wakes(tiny):
+    def activity(processes):
+        threads = [psutil.Process(thread.id) for process in processes for thread in process.threads()]
+        return [(thread.num_ctx_switches(), thread.cpu_times()) for thread in threads]
+
+    def sleeps_for_two_seconds():
+        before = activity(processes)
+        time.sleep(2)
+        return activity(processes) == before
+
+    with serving(tiny) as server:
+        ask(server)
+        processes = psutil.Process(server.pid), engine_of(server)
+        wait_until(sleeps_for_two_seconds)

@@ -13,19 +13,18 @@ from localspec.backend.model import Weights
 from localspec.backend.placement import place
 from localspec.core.types import Feed
 
-# On x86 a failure to load the kernels must fail the tests, not skip them.
-needs_kernels = pytest.mark.skipif(
-    platform.machine().lower() not in ("x86_64", "amd64"), reason="the kernels are for x86-64"
-)
+NATIVE = {"x86_64": "avx2", "amd64": "avx2", "aarch64": "neon", "arm64": "neon"}.get(platform.machine().lower())
+# On these CPUs a failure to load the kernels must fail the tests, not skip them.
+needs_kernels = pytest.mark.skipif(not NATIVE, reason="the kernels are for x86-64 and Arm64")
 
 
 @contextmanager
-def open_context(path, kernel="auto", size=512, threads=2, sequences=1):
+def open_context(path, kernel="auto", size=512, threads=2, sequences=1, cache_type="f16"):
     header = read_header(path)
     with ExitStack() as stack:
         pool = stack.enter_context(closing(ThreadPool(threads)))
         weights = stack.enter_context(closing(Weights(header, place(header, kernel, 0))))
-        yield stack.enter_context(closing(Context(weights, size, pool, sequences)))
+        yield stack.enter_context(closing(Context(weights, size, pool, sequences, cache_type)))
 
 
 def all_logits(context, tokens, width):

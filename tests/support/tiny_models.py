@@ -16,6 +16,7 @@ def write_model(
     architecture="llama",
     *,
     weights="q4_K",
+    types=None,
     seed=0,
     noise=0.0,
     context=2048,
@@ -28,8 +29,8 @@ def write_model(
 ):
     """Models with one seed and different `noise` agree some of the time. They never write the end token."""
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
-    types = [gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256]
-    types += [gguf.TokenType.NORMAL] * len(words) + [gguf.TokenType.UNUSED] * padding
+    kinds = [gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256]
+    kinds += [gguf.TokenType.NORMAL] * len(words) + [gguf.TokenType.UNUSED] * padding
     tokens += [f"[PAD{index}]" for index in range(padding)]
 
     writer = gguf.GGUFWriter(path, architecture)
@@ -41,7 +42,7 @@ def write_model(
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("llama")
     writer.add_token_list(tokens)
-    writer.add_token_types(types)
+    writer.add_token_types(kinds)
     writer.add_add_bos_token(add_bos)
     writer.add_add_space_prefix(False)
     if template:
@@ -64,8 +65,9 @@ def write_model(
         if len(shape) == 1 or shape[-1] % WIDTH or "gate_inp" in name or weights == "f32":
             writer.add_tensor(name, values.astype(np.float32))
         else:
-            kind = gguf.GGMLQuantizationType(ggml.type_ids[weights])
-            writer.add_tensor(name, quantize(ggml, values, weights), raw_dtype=kind)
+            type_name = (types or {}).get(name, weights)
+            kind = gguf.GGMLQuantizationType(ggml.type_ids[type_name])
+            writer.add_tensor(name, quantize(ggml, values, type_name), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

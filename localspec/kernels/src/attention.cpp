@@ -64,7 +64,7 @@ void run_attention(Tensor *node, int thread, int threads, void *user) {
         // With room for the vector that pads the softmax.
         const size_t row_floats = (run->cells.size() / kWidestVector + 2) * kWidestVector;
         if (scores.size() < row_floats * count) scores.resize(row_floats * count);
-        session.isa.attention.attend[count - 1]({queries, params.keys->head(head), params.values->head(head), run->cells.data(),
+        params.keys->kernels->attend[count - 1]({queries, params.keys->head(head), params.values->head(head), run->cells.data(),
                                                  params.scale, params.softcap, scores.data(), row_floats});
     });
 }
@@ -84,7 +84,7 @@ bool take_attention(Session &session, Tensor *node) {
     const Tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
     Options options;
     std::memcpy(&options, node->op_params, sizeof options);
-    if (options.alibi != 0 || session.format_of(q) != Format::F32 || k->ne[2] != v->ne[2]) return false;
+    if (options.alibi != 0 || session.format_of(q) != Format::F32 || k->ne[2] != v->ne[2] || k->type != v->type) return false;
     // The mask is read before the graph runs, so it must be one of the graph's inputs, which hold only 0 and -inf.
     if (!mask || mask->op != session.ids.ops.none || session.format_of(mask) != Format::F16) return false;
     if (mask->ne[1] != q->ne[1] || mask->ne[2] != 1 || mask->ne[3] != q->ne[3]) return false;

@@ -4,39 +4,25 @@
 
 #include <math.h>
 
-#include "isa.h"
-#include "unroll.h"
+#include "cache_layouts.h"
 
 namespace localspec {
 namespace {
 
-template <class V> struct Attention {
+template <class V, class Cache> struct Attention {
     using Floats = typename V::Floats;
     static constexpr int kLanes = V::kLanes, kVectors = kCacheTile / kLanes;
 
-    static void store_key(const float *key, const CacheHead &head, int cell) {
-        uint16_t *out = head.data + static_cast<size_t>(cell / kCacheTile) * head.size * kCacheTile + cell % kCacheTile;
-        for (int i = 0; i < head.size; i += kLanes) {
-            uint16_t halves[kLanes];
-            V::store_f16(halves, V::load(key + i));
-            UNROLLED for (int j = 0; j < kLanes; j++) out[(i + j) * kCacheTile] = halves[j];
-        }
-    }
-
-    static void store_value(const float *value, const CacheHead &head, int cell) {
-        for (int i = 0; i < head.size; i += kLanes)
-            V::store_f16(head.data + (i / kCacheTile * head.cells + cell) * kCacheTile + i % kCacheTile, V::load(value + i));
-    }
-
     // `queries` has the N queries' first elements, then their second, and so on.
-    template <int N> static LOCALSPEC_INLINE void score_tile(const float *queries, const uint16_t *keys, int size, float *out, size_t row_floats) {
+    template <int N> static LOCALSPEC_INLINE void score_tile(const float *queries, const CacheHead keys, int cell, float *out, size_t row_floats) {
+        const uint8_t *tile = Cache::key_tile(keys, cell);
         Floats dots[N][kVectors];
         UNROLLED for (int q = 0; q < N; q++) UNROLLED for (int v = 0; v < kVectors; v++) dots[q][v] = V::splat(0);
-        for (int i = 0; i < size; i += 2, keys += 2 * kCacheTile, queries += 2 * N) {
-            V::prefetch(reinterpret_cast<uintptr_t>(keys) + kPrefetchBytes * 4);
+        for (int i = 0; i < keys.size; i += 2, queries += 2 * N) {
+            V::prefetch(reinterpret_cast<uintptr_t>(Cache::key_row(tile, i)) + kPrefetchBytes * 4);
             UNROLLED for (int j = 0; j < 2; j++) {
                 Floats cells[kVectors];
-                UNROLLED for (int v = 0; v < kVectors; v++) cells[v] = V::load_f16(keys + j * kCacheTile + v * kLanes);
+                UNROLLED for (int v = 0; v < kVectors; v++) cells[v] = Cache::load_keys(keys, tile, i + j, v * kLanes);
                 UNROLLED for (int q = 0; q < N; q++)
                     UNROLLED for (int v = 0; v < kVectors; v++) dots[q][v] = V::mul_add(cells[v], V::splat(queries[j * N + q]), dots[q][v]);
             }
@@ -54,8 +40,7 @@ template <class V> struct Attention {
             int32_t disorder = count - c < kCacheTile;
             if (!disorder) UNROLLED for (int i = 0; i < kCacheTile; i++) disorder |= cells[c + i] ^ (first_cell + i);
             float tile[N][kCacheTile];
-            score_tile<N>(queries, task.keys.data + static_cast<size_t>(first_cell) * size, size, disorder ? tile[0] : task.scores + c,
-                          disorder ? kCacheTile : task.score_row_floats);
+            score_tile<N>(queries, task.keys, first_cell, disorder ? tile[0] : task.scores + c, disorder ? kCacheTile : task.score_row_floats);
             if (!disorder) c += kCacheTile;
             else for (; c < count && cells[c] / kCacheTile * kCacheTile == first_cell; c++)
                 for (int q = 0; q < N; q++) task.scores[q * task.score_row_floats + c] = tile[q][cells[c] - first_cell];
@@ -93,17 +78,16 @@ template <class V> struct Attention {
     // Sums `Planes` planes of the values, from `first_plane` on, for every query.
     template <int N, int Planes>
     static void add_values(const AttentionTask &task, const int32_t *cells, int count, int first_plane, const float *totals) {
-        const size_t plane_halves = task.values.cells * kCacheTile, row_floats = task.score_row_floats;
-        const uint16_t *planes = task.values.data + first_plane * plane_halves;
+        const size_t row_floats = task.score_row_floats;
+        const CacheHead head = task.values;
         const float *weights = task.scores;
         Floats sums[N][Planes * kVectors];
         UNROLLED for (int q = 0; q < N; q++) UNROLLED for (int v = 0; v < Planes * kVectors; v++) sums[q][v] = V::splat(0);
         for (int c = 0; c < count; c++) {
             UNROLLED for (int p = 0; p < Planes; p++) {
-                const uint16_t *cell = planes + p * plane_halves + static_cast<size_t>(cells[c]) * kCacheTile;
-                V::prefetch(reinterpret_cast<uintptr_t>(cell) + kPrefetchBytes);
+                V::prefetch(reinterpret_cast<uintptr_t>(Cache::value_row(head, first_plane + p, cells[c])) + kPrefetchBytes * 2);
                 Floats values[kVectors];
-                UNROLLED for (int v = 0; v < kVectors; v++) values[v] = V::load_f16(cell + v * kLanes);
+                UNROLLED for (int v = 0; v < kVectors; v++) values[v] = Cache::load_values(head, first_plane + p, cells[c], v * kLanes);
                 UNROLLED for (int q = 0; q < N; q++)
                     UNROLLED for (int v = 0; v < kVectors; v++)
                         sums[q][p * kVectors + v] = V::mul_add(values[v], V::splat(weights[q * row_floats + c]), sums[q][p * kVectors + v]);
@@ -137,7 +121,7 @@ template <class V> struct Attention {
     }
 
     template <int... N> static constexpr AttentionKernels kernels(std::integer_sequence<int, N...>) {
-        return {store_key, store_value, {attend<N + 1>...}};
+        return {Cache::store_key, Cache::store_value, {attend<N + 1>...}};
     }
 };
 

@@ -6,10 +6,9 @@ namespace {
 
 const int64_t *cells_of(const Tensor *write) { return reinterpret_cast<const int64_t *>(write->src[1]->data); }
 
-void run_write(Tensor *node, int thread, int threads, void *user) {
-    const AttentionKernels &kernels = static_cast<Session *>(user)->isa.attention;
+void run_write(Tensor *node, int thread, int threads, void *) {
     const Cache &cache = *params_of<const Cache *>(node);
-    const auto store = cache.role == Cache::Role::Keys ? kernels.store_key : kernels.store_value;
+    const auto store = cache.role == Cache::Role::Keys ? cache.kernels->store_key : cache.kernels->store_value;
     const Tensor *rows = node->src[0];
     for (int64_t head = cache.heads * thread / threads; head < cache.heads * (thread + 1) / threads; head++)
         for (int64_t t = 0; t < rows->ne[1]; t++)
@@ -17,10 +16,10 @@ void run_write(Tensor *node, int thread, int threads, void *user) {
                   static_cast<int>(cells_of(node)[t]));
 }
 
-// Whole F32 rows into a whole F16 cache, at cells that are known before the graph runs.
+// Whole F32 rows into a whole cache of a covered type, at cells that are known before the graph runs.
 bool is_plain_write(const Session &session, const Tensor *node) {
     const Tensor *cells = node->src[1];
-    return session.format_of(node) == Format::F16 && session.format_of(node->src[0]) == Format::F32 &&
+    return session.isa.attention(session.format_of(node)) && session.format_of(node->src[0]) == Format::F32 &&
            node->data == node->view_src->data && node->ne[0] == node->view_src->ne[0] && node->ne[1] == node->view_src->ne[1] &&
            node->ne[1] % kCacheTile == 0 && node->ne[2] == 1 && node->ne[3] == 1 &&
            cells->op == session.ids.ops.none && cells->nb[0] == sizeof(int64_t);
@@ -48,8 +47,13 @@ bool visit_cache_write(Session &session, Tensor *node) {
         leave_to_ggml(session, cache);
         return true;
     }
-    if (is_new) cache.first_write = node, cache.data = node->data, cache.written_at.resize(node->ne[1]);
-    else take_over(node, ops, run_write, &session, &cache);
+    if (is_new) {
+        cache.first_write = node, cache.data = node->data, cache.cell_bytes = node->nb[1];
+        cache.kernels = session.isa.attention(session.format_of(node));
+        cache.written_at.resize(node->ne[1]);
+    } else {
+        take_over(node, ops, run_write, &session, &cache);
+    }
     for (int64_t t = 0; t < node->src[1]->ne[0]; t++) cache.written_at.at(cells_of(node)[t]) = ++cache.clock;
     return true;
 }

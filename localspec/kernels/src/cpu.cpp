@@ -3,10 +3,20 @@
 
 #include "isa.h"
 
+#if defined(LOCALSPEC_AVX2) || defined(LOCALSPEC_AVXVNNI) || defined(LOCALSPEC_AVX512)
+#define LOCALSPEC_X86
+#endif
+
 #if defined(LOCALSPEC_X86) && defined(_MSC_VER)
 #include <intrin.h>
 #elif defined(LOCALSPEC_X86)
 #include <cpuid.h>
+#elif defined(LOCALSPEC_NEON) && defined(_WIN32)
+#include <windows.h>
+#elif defined(LOCALSPEC_NEON) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(LOCALSPEC_NEON) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace localspec {
@@ -47,21 +57,55 @@ bool has_avx2() {
            has(cpuid(7, 0).ebx, kAvx2Bit);
 }
 
-bool has_avx512() {
 #ifdef LOCALSPEC_EMULATE
-    return true;
+constexpr bool kEmulated = true;
+#else
+constexpr bool kEmulated = false;
 #endif
+
+[[maybe_unused]] bool has_avxvnni() {
+    constexpr unsigned kVnni = 1 << 4;
+    return has_avx2() && (kEmulated || (cpuid(7, 0).eax >= 1 && has(cpuid(7, 1).eax, kVnni)));
+}
+
+[[maybe_unused]] bool has_avx512() {
     constexpr unsigned kF = 1 << 16, kDq = 1 << 17, kBw = 1 << 30, kVl = 1u << 31, kVnni = 1 << 11, kZmm = 0xe0;
-    return has_avx2() && has(saved_registers(), kZmm) && has(cpuid(7, 0).ebx, kF | kDq | kBw | kVl) && has(cpuid(7, 0).ecx, kVnni);
+    return has_avx2() && (kEmulated || (has(saved_registers(), kZmm) && has(cpuid(7, 0).ebx, kF | kDq | kBw | kVl) && has(cpuid(7, 0).ecx, kVnni)));
 }
 
 }  // namespace
 #endif
 
+#ifdef LOCALSPEC_NEON
+static bool has_dot_product() {
+#if defined(_WIN32)
+    constexpr DWORD kDotProduct = 43;  // PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE, which older headers lack
+    return IsProcessorFeaturePresent(kDotProduct);
+#elif defined(__APPLE__)
+    int present = 0;
+    size_t size = sizeof present;
+    return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 && present;
+#elif defined(__linux__)
+    constexpr unsigned long kDotProduct = 1 << 20;  // HWCAP_ASIMDDP
+    return getauxval(AT_HWCAP) & kDotProduct;
+#else
+    return false;
+#endif
+}
+#endif
+
 const Isa *find_isa([[maybe_unused]] const char *name) {
-#ifdef LOCALSPEC_X86
+#ifdef LOCALSPEC_AVX2
     if (!std::strcmp(name, "avx2") && has_avx2()) return &kAvx2;
+#endif
+#ifdef LOCALSPEC_AVXVNNI
+    if (!std::strcmp(name, "avxvnni") && has_avxvnni()) return &kAvxVnni;
+#endif
+#ifdef LOCALSPEC_AVX512
     if (!std::strcmp(name, "avx512") && has_avx512()) return &kAvx512;
+#endif
+#ifdef LOCALSPEC_NEON
+    if (!std::strcmp(name, "neon") && has_dot_product()) return &kNeon;
 #endif
     return nullptr;
 }

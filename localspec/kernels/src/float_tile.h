@@ -2,7 +2,7 @@
 #pragma once
 
 #include "isa.h"
-#include "unroll.h"
+#include "inline.h"
 
 namespace localspec {
 namespace {

@@ -39,11 +39,9 @@ struct Window {
     int32_t begin, end;
 };
 
-// One head's part of a cache, in F16. Either way a vector runs along what is not summed over:
-//   keys     [tile of 16 cells][element][cell of the tile]
-//   values   [plane of 16 elements][cell][element of the plane]
+// One head's part of a cache, laid out as cache_layouts.h says.
 struct CacheHead {
-    uint16_t *data;
+    uint8_t *data;
     size_t cells;
     int size;
 };
@@ -81,10 +79,15 @@ struct Isa {
     int stripe_rows, tile_tokens;
     QuantizedKernels quantized[kQuantizedFormats];
     void (*multiply_floats[kFormats - kQuantizedFormats])(const FloatTask &);
-    AttentionKernels attention;
+    AttentionKernels f16_attention, q8_attention;
+
+    // Null for a type of cache that is not covered.
+    const AttentionKernels *attention(Format cache) const {
+        return cache == Format::F16 ? &f16_attention : cache == Format::Q8_0 ? &q8_attention : nullptr;
+    }
 };
 
-extern const Isa kAvx2, kAvx512;
+extern const Isa kAvx2, kAvxVnni, kAvx512, kNeon;
 
 // The instruction set of that name, if it is built in and this CPU can run it.
 const Isa *find_isa(const char *name);

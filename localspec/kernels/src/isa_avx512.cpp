@@ -14,6 +14,7 @@ struct Avx512 : X86 {
     static LOCALSPEC_INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
     static LOCALSPEC_INLINE Floats load(const float *p) { return _mm512_loadu_ps(p); }
     static LOCALSPEC_INLINE Floats load_f16(const void *p) { return _mm512_cvtph_ps(load256(p)); }
+    static LOCALSPEC_INLINE Floats splat_f16(const void *p) { return _mm512_cvtph_ps(_mm256_set1_epi16(read<int16_t>(p))); }
     static LOCALSPEC_INLINE Floats load_bf16(const void *p) { return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load256(p)), 16)); }
     static LOCALSPEC_INLINE void store(float *p, Floats x) { _mm512_storeu_ps(p, x); }
     static LOCALSPEC_INLINE void store_f16(void *p, Floats x) { _mm256_storeu_si256(static_cast<__m256i *>(p), _mm512_cvtps_ph(x, 0)); }
@@ -25,7 +26,7 @@ struct Avx512 : X86 {
     static LOCALSPEC_INLINE Floats abs(Floats x) { return _mm512_abs_ps(x); }
     static LOCALSPEC_INLINE Ints round(Floats x) { return _mm512_cvtps_epi32(x); }
     static LOCALSPEC_INLINE Floats to_floats(Ints x) { return _mm512_cvtepi32_ps(x); }
-    static LOCALSPEC_INLINE Floats power_of_two(Ints n) { return _mm512_castsi512_ps(_mm512_slli_epi32(add(n, _mm512_set1_epi32(127)), 23)); }
+    static LOCALSPEC_INLINE Floats power_of_two(Ints n) { return _mm512_castsi512_ps(_mm512_slli_epi32(add_ints(n, _mm512_set1_epi32(127)), 23)); }
     static LOCALSPEC_INLINE float max_of(Floats x) { return _mm512_reduce_max_ps(x); }
     static LOCALSPEC_INLINE float sum_of(Floats x) { return _mm512_reduce_add_ps(x); }
     static LOCALSPEC_INLINE void round_block(const float *values, Floats factor, uint8_t *out) {
@@ -40,8 +41,8 @@ struct Avx512 : X86 {
     static LOCALSPEC_INLINE Ints load_pairs(const void *p) { return _mm512_cvtepu8_epi16(load256(p)); }
     static LOCALSPEC_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm512_madd_epi16(a, b); }
     static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints input) { return pinned(_mm512_dpbusd_epi32(sum, codes, input)); }
-    static LOCALSPEC_INLINE Ints add(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
-    static LOCALSPEC_INLINE Ints mul(Ints a, Ints b) { return _mm512_mullo_epi32(a, b); }
+    static LOCALSPEC_INLINE Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
+    static LOCALSPEC_INLINE Ints mul_ints(Ints a, Ints b) { return _mm512_mullo_epi32(a, b); }
     static LOCALSPEC_INLINE Ints either(Ints a, Ints b) { return _mm512_or_si512(a, b); }
     template <int Shift, int Mask> static LOCALSPEC_INLINE Ints field(Ints x) {
         if constexpr (Shift > 0) x = _mm512_srli_epi16(x, Shift);

@@ -1,21 +1,11 @@
 // A stripe of quantized weights times a few tokens, for any instruction set `V`. formats.h has the layout.
 #pragma once
 
-#include <cstring>
-
 #include "isa.h"
-#include "unroll.h"
+#include "inline.h"
 
 namespace localspec {
 namespace {
-
-template <class T> LOCALSPEC_INLINE T read(const void *bytes) {
-    T value;
-    std::memcpy(&value, bytes, sizeof value);
-    return value;
-}
-
-template <class T> LOCALSPEC_INLINE void write(void *bytes, T value) { std::memcpy(bytes, &value, sizeof value); }
 
 template <class V, Format F> struct Quantized {
     using Floats = typename V::Floats;
@@ -34,9 +24,7 @@ template <class V, Format F> struct Quantized {
     // Activations become int8. Each group also gets what cancels the weights' zero, or multiplies their min.
     static void quantize(const float *values, int spans, uint8_t *out, size_t stride) {
         for (int s = 0; s < spans; s++, values += kColumns, out += stride) {
-            Floats largest = V::splat(0);
-            UNROLLED for (int c = 0; c < kColumns; c += V::kLanes) largest = V::max(largest, V::abs(V::load(values + c)));
-            const float top = V::max_of(largest), scale = top / 127;
+            const float top = largest_magnitude<V>(values, kColumns), scale = top / 127;
             const Floats inverse = V::splat(top > 1e-30f ? 127 / top : 0);
             for (int c = 0; c < kColumns; c += kBlockColumns) V::round_block(values + c, inverse, out + c);
             write(out + kScaleAt, scale);
@@ -90,9 +78,9 @@ template <class V, Format F> struct Quantized {
                 UNROLLED for (int v = 0; v < kVectors; v++) {
                     if constexpr (L.has_group_scales()) {
                         const Ints scales = Dot::load_scales(group_scales + group * kRows + v * V::kLanes);
-                        UNROLLED for (int t = 0; t < N; t++) totals[t][v] = V::add(totals[t][v], Dot::widen(sums[t][v], scales));
+                        UNROLLED for (int t = 0; t < N; t++) totals[t][v] = V::add_ints(totals[t][v], Dot::widen(sums[t][v], scales));
                     } else {
-                        UNROLLED for (int t = 0; t < N; t++) totals[t][v] = V::add(totals[t][v], Dot::widen(sums[t][v]));
+                        UNROLLED for (int t = 0; t < N; t++) totals[t][v] = V::add_ints(totals[t][v], Dot::widen(sums[t][v]));
                     }
                 }
             }
@@ -116,7 +104,7 @@ template <class V, Format F> struct Quantized {
                 if constexpr (pairs > 0) {
                     Ints mins = V::dot_pairs(group_mins[0], V::splat_word(input + kWordsAt));
                     UNROLLED for (int p = 1; p < pairs; p++)
-                        mins = V::add(mins, V::dot_pairs(group_mins[p], V::splat_word(input + kWordsAt + 4 * p)));
+                        mins = V::add_ints(mins, V::dot_pairs(group_mins[p], V::splat_word(input + kWordsAt + 4 * p)));
                     product = V::mul_sub_from(V::to_floats(mins), min, product);
                 } else if constexpr (L.has_min) {
                     results[t][v] = V::mul_add(min, V::splat(read<float>(input + kWordsAt)), results[t][v]);

@@ -5,6 +5,8 @@
 #include <cstring>
 #include <utility>
 
+#include "inline.h"
+
 namespace localspec {
 namespace {
 
@@ -15,12 +17,6 @@ struct Span {
     uint8_t group_mins[16];
     uint8_t codes[256];
 };
-
-template <class T> T read(const uint8_t *bytes) {
-    T value;
-    std::memcpy(&value, bytes, sizeof value);
-    return value;
-}
 
 // `Count` bytes hold `Count` codes in their lowest `Bits` bits, the next `Count` in the bits above, and so on.
 template <int Count, int Bits> void add_fields(const uint8_t *bytes, uint8_t *codes, int shift = 0) {

@@ -19,7 +19,8 @@ template <class V, int... F> constexpr Isa make_isa(std::integer_sequence<int, F
         V::kTileTokens,
         {Quantized<V, static_cast<Format>(F)>::kernels(widths)...},
         {Unquantized<V, Format::F32>::multiply, Unquantized<V, Format::F16>::multiply, Unquantized<V, Format::BF16>::multiply},
-        Attention<V>::kernels(widths),
+        Attention<V, HalfCache<V>>::kernels(widths),
+        Attention<V, ByteCache<V>>::kernels(widths),
     };
 }
 

@@ -14,6 +14,7 @@ struct Vectors256 : X86 {
     static LOCALSPEC_INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
     static LOCALSPEC_INLINE Floats load(const float *p) { return _mm256_loadu_ps(p); }
     static LOCALSPEC_INLINE Floats load_f16(const void *p) { return _mm256_cvtph_ps(load128(p)); }
+    static LOCALSPEC_INLINE Floats splat_f16(const void *p) { return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(p))); }
     static LOCALSPEC_INLINE Floats load_bf16(const void *p) {
         return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load128(p)), 16));
     }
@@ -56,8 +57,8 @@ struct Vectors256 : X86 {
     // Two unsigned bytes to a lane, 16 bits each, for `dot_pairs`.
     static LOCALSPEC_INLINE Ints load_pairs(const void *p) { return _mm256_cvtepu8_epi16(load128(p)); }
     static LOCALSPEC_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm256_madd_epi16(a, b); }
-    static LOCALSPEC_INLINE Ints add(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
-    static LOCALSPEC_INLINE Ints mul(Ints a, Ints b) { return _mm256_mullo_epi32(a, b); }
+    static LOCALSPEC_INLINE Ints add_ints(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
+    static LOCALSPEC_INLINE Ints mul_ints(Ints a, Ints b) { return _mm256_mullo_epi32(a, b); }
     static LOCALSPEC_INLINE Ints either(Ints a, Ints b) { return _mm256_or_si256(a, b); }
     // Each byte shifted right (left if negative), then masked.
     template <int Shift, int Mask> static LOCALSPEC_INLINE Ints field(Ints x) {

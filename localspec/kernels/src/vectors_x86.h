@@ -1,17 +1,7 @@
 // What the x86 instruction sets share.
 #pragma once
 
-#ifdef LOCALSPEC_EMULATE
-// Tests run instruction sets that the machine lacks through SIMDe's portable versions.
-#define SIMDE_ENABLE_NATIVE_ALIASES
-#include <simde/x86/avx512.h>
-#include <simde/x86/f16c.h>
-#include <simde/x86/fma.h>
-#undef _mm512_madd_epi16  // SIMDe 0.7 gives this alias the wrong arguments
-#define _mm512_madd_epi16 simde_mm512_madd_epi16
-#else
 #include <immintrin.h>
-#endif
 
 #include "tiling.h"
 

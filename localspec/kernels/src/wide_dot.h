@@ -1,7 +1,7 @@
 // A run of steps on a CPU that sums byte products straight into 32 bits (`V::dot_bytes`).
 #pragma once
 
-#include "unroll.h"
+#include "inline.h"
 
 namespace localspec {
 namespace {
@@ -21,7 +21,7 @@ template <class V> struct WideDot {
     static LOCALSPEC_INLINE Ints add(Ints sum, Weights weights, Ints input) { return V::dot_bytes(sum, weights, input); }
     static LOCALSPEC_INLINE Ints load_scales(const uint8_t *scales) { return V::load_int8(scales); }
     static LOCALSPEC_INLINE Ints widen(Ints sum) { return sum; }
-    static LOCALSPEC_INLINE Ints widen(Ints sum, Ints scales) { return V::mul(sum, scales); }
+    static LOCALSPEC_INLINE Ints widen(Ints sum, Ints scales) { return V::mul_ints(sum, scales); }
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
-// Loops that the compiler must unroll, so that arrays of vectors stay in registers.
+// What the compiler must inline or unroll, so that arrays of vectors stay in registers.
 #pragma once
 
+#include <cstring>
 #include <utility>
 
 #if defined(__GNUC__)
@@ -13,6 +14,20 @@
 
 namespace localspec {
 namespace {
+
+template <class T> LOCALSPEC_INLINE T read(const void *bytes) {
+    T value;
+    std::memcpy(&value, bytes, sizeof value);
+    return value;
+}
+
+template <class T> LOCALSPEC_INLINE void write(void *bytes, T value) { std::memcpy(bytes, &value, sizeof value); }
+
+template <class V> LOCALSPEC_INLINE float largest_magnitude(const float *values, int count) {
+    auto largest = V::splat(0);
+    for (int i = 0; i < count; i += V::kLanes) largest = V::max(largest, V::abs(V::load(values + i)));
+    return V::max_of(largest);
+}
 
 template <class Body, int... I> LOCALSPEC_INLINE void unroll_over(Body &&body, std::integer_sequence<int, I...>) {
     (body(std::integral_constant<int, I>()), ...);

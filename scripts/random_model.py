@@ -1,0 +1,102 @@
+"""GGUF files with a real model's shape and random weights. They run as fast as the real one and write noise."""
+
+import functools
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.backend.native import ggml
+from localspec.hub.convert import tensor_type
+from localspec.kernels.graph import quantize
+
+
+class Shape(NamedTuple):
+    architecture: str
+    layers: int
+    width: int
+    feed_forward: int
+    heads: int
+    cache_heads: int
+    head_size: int
+    vocabulary: int
+    is_tied: bool
+
+
+SHAPES = {
+    "qwen3-4b": Shape("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, is_tied=True),
+    "llama-3.1-8b": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128256, is_tied=False),
+}
+_DISTINCT_ROWS = 256
+
+
+def write(path: Path, shape: Shape, only_type: str | None = None) -> Path:
+    """The weights are Q4_K_M's mix of types, unless `only_type` names one."""
+    writer = gguf.GGUFWriter(path, shape.architecture)
+    _add_metadata(writer, shape)
+    output = "token_embd.weight" if shape.is_tied else "output.weight"
+    tensors = []
+    for name, size in _tensor_sizes(shape).items():
+        type_name = tensor_type(name, size, "Q4_K_M", shape.layers, output)
+        type_name = only_type if only_type and len(size) > 1 else type_name
+        type_id, rows = gguf.GGMLQuantizationType(ggml.type_ids[type_name]), math.prod(size[:-1])
+        writer.add_tensor_info(name, size, np.dtype(np.float32), rows * ggml.row_size(type_id, size[-1]), type_id)
+        tensors.append((_random_rows(type_name, size[-1]), rows))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    assert writer.fout
+    file = writer.fout[0]
+    for pattern, rows in tensors:
+        writer.write_padding(file, file.tell())
+        for first in range(0, rows, _DISTINCT_ROWS):
+            file.write(pattern[: rows - first].data)
+    writer.close()
+    return path
+
+
+@functools.cache
+def _random_rows(type_name: str, columns: int) -> NDArray[np.uint8]:
+    return quantize(ggml, np.random.default_rng(0).standard_normal((_DISTINCT_ROWS, columns)) / columns**0.5, type_name)
+
+
+def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
+    writer.add_block_count(shape.layers)
+    writer.add_context_length(32768)
+    writer.add_embedding_length(shape.width)
+    writer.add_feed_forward_length(shape.feed_forward)
+    writer.add_head_count(shape.heads)
+    writer.add_head_count_kv(shape.cache_heads)
+    writer.add_key_length(shape.head_size)
+    writer.add_value_length(shape.head_size)
+    writer.add_layer_norm_rms_eps(1e-5)
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    kinds = [gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens + [f"▁w{index}" for index in range(len(tokens), shape.vocabulary)])
+    writer.add_token_types(kinds + [gguf.TokenType.NORMAL] * (shape.vocabulary - len(kinds)))
+    writer.add_chat_template("{% for message in messages %}{{ message.content }}{% endfor %}")
+
+
+def _tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    width, queries, cached = shape.width, shape.heads * shape.head_size, shape.cache_heads * shape.head_size
+    layer: dict[str, tuple[int, ...]] = {
+        "attn_norm": (width,),
+        "attn_q": (queries, width),
+        "attn_k": (cached, width),
+        "attn_v": (cached, width),
+        "attn_output": (width, queries),
+        "ffn_norm": (width,),
+        "ffn_gate": (shape.feed_forward, width),
+        "ffn_up": (shape.feed_forward, width),
+        "ffn_down": (width, shape.feed_forward),
+    }
+    if shape.architecture == "qwen3":
+        layer |= {"attn_q_norm": (shape.head_size,), "attn_k_norm": (shape.head_size,)}
+    sizes = {"token_embd": (shape.vocabulary, width), "output_norm": (width,)}
+    sizes |= {} if shape.is_tied else {"output": (shape.vocabulary, width)}
+    sizes |= {f"blk.{index}.{name}": size for index in range(shape.layers) for name, size in layer.items()}
+    return {f"{name}.weight": size for name, size in sizes.items()}

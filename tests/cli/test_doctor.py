@@ -1,0 +1,37 @@
+import json
+
+from tests.support.contexts import needs_kernels
+from tests.support.processes import localspec
+from tests.support.tiny_models import write_model
+
+pytestmark = needs_kernels
+
+
+def doctor(*arguments):
+    return localspec("doctor", "--gpu-layers", 0, *arguments).stdout
+
+
+def test_a_covered_model_is_guaranteed(tiny):
+    report = json.loads(doctor(tiny, "--json", "--cache-type", "Q8_0"))
+    assert report["kernel"] in report["available_kernels"]
+    assert (report["fallbacks"], report["identical_to_plain"]) == ([], True)
+
+
+def test_each_operation_that_falls_back_is_named(tmp_path):
+    path = write_model(tmp_path / "mixed.gguf", types={"blk.1.ffn_up.weight": "iq3_s"})
+    report = json.loads(doctor(path, "--json"))
+    assert (report["fallbacks"], report["identical_to_plain"]) == (["blk.1.ffn_up.weight"], False)
+    assert "Same text as plain  not guaranteed: llama.cpp's kernels run blk.1.ffn_up.weight\n" in doctor(path)
+
+
+def test_stock_kernels_are_reported_with_the_reason(tiny):
+    text = doctor(tiny, "--kernel", "off")
+    assert "Kernels active      llama.cpp's own\n" in text
+    assert "not guaranteed: llama.cpp's kernels run (ours are turned off)" in text
+
+
+def test_a_cache_type_that_the_model_cannot_have(tmp_path):
+    heads_of_16 = {"attention.head_count": 16, "attention.head_count_kv": 8}
+    result = localspec("doctor", write_model(tmp_path / "m.gguf", settings=heads_of_16), "--cache-type", "q8_0")
+    assert result.returncode == 1
+    assert "Use --cache-type f16." in result.stderr

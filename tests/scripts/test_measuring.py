@@ -1,0 +1,53 @@
+"""The scripts behind docs/performance.md. No test here depends on a speed."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+from tests.conftest import REAL_HOME, ROOT
+from tests.support.contexts import needs_kernels
+from tests.support.processes import COMMAND
+
+
+def script(name, *arguments):
+    result = subprocess.run([sys.executable, ROOT / "scripts" / name, *arguments], capture_output=True, text=True)
+    assert "Traceback" not in result.stderr
+    return result
+
+
+@needs_kernels
+def test_divergence_from_bf16_is_within_five_percent_of_stocks(checkpoint, monkeypatch):
+    monkeypatch.setenv("LOCALSPEC_HOME", str(REAL_HOME))
+    result = json.loads(script("divergence.py", "smollm2-135m-q4", "--texts", "4").stdout)
+    assert result["tokens"] >= 2000
+    assert 0 < result["ours"] <= 1.05 * result["stock"]
+
+
+def test_compare_times_servers_on_a_prompt_file(tiny, tiny_draft, tmp_path):
+    (tmp_path / "prompts.txt").write_text('one\n\n"two\\nlines"\n', "utf-16", newline="\r\n")
+    serve = f"{shlex.join([*COMMAND, 'serve', str(tiny)])} --port {{port}} --draft-tokens 0"
+    servers = f"first={serve}", f"same={serve}", f"other={serve} --repeat-penalty 50 --logit-bias 100=9"
+    rows = script("compare", tmp_path / "prompts.txt", *servers, "--max-tokens", "40").stdout.splitlines()[2:]
+    assert [(row.split(" | ")[0], row.split(" | ")[-1]) for row in rows] == [
+        ("| first", "2 of 2 |"),
+        ("| same", "2 of 2 |"),
+        ("| other", "0 of 2 |"),
+    ]
+
+
+def test_compare_says_which_server_did_not_start(tmp_path):
+    (tmp_path / "prompts.txt").write_text("one")
+    result = script(
+        "compare", tmp_path / "prompts.txt", f"ours={shlex.join(COMMAND)} serve absent.gguf --port {{port}}"
+    )
+    assert result.returncode == 1
+    assert "ours did not start" in result.stderr
+    assert "absent.gguf" in result.stderr
+
+
+@needs_kernels
+def test_time_kernels_prints_every_row(tiny):
+    result = script("time_kernels.py", tiny, "--repeats", "1")
+    assert result.returncode == 0
+    assert [line.count("|") for line in result.stdout.splitlines()[2:]] == [3] * 9
