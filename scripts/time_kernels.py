@@ -58,13 +58,13 @@ def fill_caches(contexts: list[Context], depth: int) -> None:
     params = llama.llama_context_default_params()
     params.n_ctx, params.n_batch, params.kv_unified = depth, depth, True
     # Asking for a node's result and then refusing it makes llama.cpp skip the rest of the graph.
-    params.cb_eval = skip = llama.ggml_backend_sched_eval_callback(lambda _node, ask, _user: ask)
+    params.cb_eval = llama.ggml_backend_sched_eval_callback(lambda _node, ask, _user: ask)
     helper = llama.llama_init_from_model(contexts[-1].weights.handle, params)
-    assert not llama.llama_decode(helper, llama.llama_batch_get_one((llama.llama_token * depth)(), depth))
+    tokens = (llama.llama_token * depth)()
+    assert not llama.llama_decode(helper, llama.llama_batch_get_one(tokens, depth))
     state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(helper, 0))()
     llama.llama_state_seq_get_data(helper, state, len(state), 0)
     llama.llama_free(helper)
-    del skip
     for context in contexts:
         assert llama.llama_state_seq_set_data(context._handle, state, len(state), 0)
         context._cached[0] = [0] * depth

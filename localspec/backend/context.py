@@ -33,7 +33,8 @@ class Context:
         self._most_rows = min(self.batch_size, sequences * (MOST_DRAFT_TOKENS + 1))
 
         params = llama.llama_context_default_params()
-        params.n_ctx, params.n_seq_max, params.kv_unified = size, sequences, True
+        params.n_ctx, params.n_seq_max = size, sequences
+        params.kv_unified = bool(isa) or sequences > 1  # a lone sequence on stock kernels runs as in llama-server
         params.n_batch = params.n_ubatch = self.batch_size
         params.n_outputs_max = self._most_rows
         params.n_threads = params.n_threads_batch = threads.size

@@ -1,6 +1,5 @@
 """Starts the server."""
 
-import asyncio
 import errno
 import ipaddress
 import logging
@@ -8,9 +7,6 @@ import socket
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from types import FrameType
-
-import uvicorn
 
 from localspec import files
 from localspec.errors import LocalspecError
@@ -18,12 +14,9 @@ from localspec.events import ModelInfo
 from localspec.hub.names import resolve, resolve_draft
 from localspec.options import LoadOptions
 from localspec.request import Settings
-from localspec.server.app import create_app
 from localspec.server.worker import Worker
 
 log = logging.getLogger("localspec")
-
-_SHUTDOWN_SECONDS = 3
 
 
 def serve(
@@ -35,36 +28,14 @@ def serve(
         target = resolve(options.model)
         options = replace(options, model=target, draft=resolve_draft(options.draft, options.model, target))
         with closing(Worker(options)) as worker:
-            on_ready(worker.info)
+            from localspec.server import event_loop  # slow to import, so it overlaps with loading
+
+            on_ready(worker.wait_until_loaded())
             address, port = listener.getsockname()[:2]
             if not ipaddress.ip_address(address).is_loopback:
                 log.warning("Anyone who can reach %s can use this server: it has no authentication.", address)
             log.info("Listening on http://%s:%s/v1", f"[{address}]" if ":" in address else address, port)
-            config = uvicorn.Config(create_app(worker, defaults), log_level="warning", access_log=False, lifespan="off")
-            _Server(config, worker).run([listener])
-
-
-class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, worker: Worker) -> None:
-        super().__init__(config)
-        self._worker = worker
-        self._wake: Callable[[], object] = lambda: None
-        config.timeout_graceful_shutdown = _SHUTDOWN_SECONDS
-
-    async def main_loop(self) -> None:
-        """Sleeps until a signal. uvicorn's own wakes ten times a second, which an idle laptop would pay for."""
-        loop, signalled = asyncio.get_running_loop(), asyncio.Event()
-        self._wake = lambda: loop.is_closed() or loop.call_soon_threadsafe(signalled.set)
-        if not self.should_exit:
-            await signalled.wait()
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        super().handle_exit(sig, frame)
-        self._wake()
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._worker.close()  # which answers the open requests with an error, so that none is waited for
-        await super().shutdown(sockets)
+            event_loop.run(listener, worker, defaults)
 
 
 def _listen(host: str, port: int) -> socket.socket:

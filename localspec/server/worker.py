@@ -70,8 +70,12 @@ class Worker:
         self._numbers = itertools.count()
         self._sender = ThreadPoolExecutor(1)  # a long prompt can fill the pipe, which must not block the loop
         self._closed = self.ready = False
-        self.info = self._start()
+        self._launch()
+
+    def wait_until_loaded(self) -> ModelInfo:
+        self.info = self._loaded()
         threading.Thread(target=self._supervise, daemon=True).start()
+        return self.info
 
     @contextmanager
     def exchange(self, request: Request) -> Iterator[Exchange]:
@@ -96,12 +100,14 @@ class Worker:
         self._process.kill()
         self._process.join()
 
-    def _start(self) -> ModelInfo:
+    def _launch(self) -> None:
         spawn = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawn.Pipe()
         self._process = spawn.Process(target=child.main, args=(theirs, self._options), daemon=True)
         self._process.start()
         theirs.close()
+
+    def _loaded(self) -> ModelInfo:
         try:
             info: ModelInfo | LocalspecError = self._pipe.recv()
         except (EOFError, OSError) as error:
@@ -136,7 +142,8 @@ class Worker:
             if self._closed:
                 return
             try:
-                self._start()
+                self._launch()
+                self._loaded()
             except LocalspecError as error:
                 log.warning("%s", error)
                 wait = min(2 * wait, _LONGEST_RETRY_SECONDS)

@@ -14,6 +14,8 @@ MODELS = {
     "float": {"weights": "f16"},
     "qwen3": {"architecture": "qwen3", "weights": "q5_K"},
     "sliding window": {"architecture": "gemma3", "weights": "q4_0"},
+    "qwen2": {"architecture": "qwen2", "weights": "iq4_xs"},
+    "soft-capping": {"architecture": "gemma2", "weights": "q6_K"},
     "experts": {"experts": 4, "weights": "q8_0"},
 }
 

@@ -49,6 +49,8 @@ def write_model(
         writer.add_chat_template(template)
 
     shapes = {"token_embd.weight": (len(tokens), WIDTH), "output.weight": (len(tokens), WIDTH)}
+    if architecture == "gemma2":  # its embeddings are always tied
+        del shapes["output.weight"]
     shapes["output_norm.weight"] = (WIDTH,)
     for layer in range(LAYERS):
         shapes |= {f"blk.{layer}.{name}": shape for name, shape in _layer_shapes(architecture, experts).items()}
@@ -79,7 +81,7 @@ def _counts(architecture, experts):
     if architecture == "mamba":
         return {"ssm.conv_kernel": 4, "ssm.inner_size": 2 * WIDTH, "ssm.state_size": 16, "ssm.time_step_rank": 16}
     counts = {"feed_forward_length": FEED_FORWARD, "attention.head_count": HEADS, "attention.head_count_kv": HEADS // 2}
-    if architecture == "gemma3":
+    if architecture.startswith("gemma"):
         counts |= {"attention.sliding_window": 24, "attention.sliding_window_pattern": 2}
     return counts | ({"expert_count": experts, "expert_used_count": 2} if experts else {})
 
@@ -99,6 +101,8 @@ def _layer_shapes(architecture, experts):
         feed = {f"{name}_exps": (experts, *shape) for name, shape in feed.items()} | {"ffn_gate_inp": (experts, WIDTH)}
     if architecture in ("gemma3", "qwen3"):
         shapes |= {"attn_q_norm": (WIDTH // HEADS,), "attn_k_norm": (WIDTH // HEADS,)}
-    if architecture == "gemma3":
+    if architecture.startswith("gemma"):
         shapes |= {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}
-    return {f"{name}.weight": shape for name, shape in (shapes | feed).items()}
+    biased = ("attn_q", "attn_k", "attn_v") if architecture == "qwen2" else ()
+    biases = {f"{name}.bias": shapes[name][:1] for name in biased}
+    return {f"{name}.weight": shape for name, shape in (shapes | feed).items()} | biases

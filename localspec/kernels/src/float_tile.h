@@ -9,7 +9,7 @@ namespace {
 
 template <class V, Format F> struct Unquantized {
     using Floats = typename V::Floats;
-    static constexpr int kRows = 4, kTokens = 3, kBytes = layout_of(F).file_bytes;
+    static constexpr int kBytes = layout_of(F).file_bytes, kMostTokens = kBytes == 4 ? 6 : 4;
 
     static LOCALSPEC_INLINE Floats load(const char *weights) {
         if constexpr (F == Format::F16) return V::load_f16(weights);
@@ -26,10 +26,9 @@ template <class V, Format F> struct Unquantized {
             inputs[t] = task.inputs[token + t];
             UNROLLED for (int r = 0; r < Rows; r++) sums[r][t] = V::splat(0);
         }
-        uintptr_t ahead = reinterpret_cast<uintptr_t>(weights) + Rows * row_bytes;
-        for (int64_t c = 0; c < task.columns; c += V::kLanes, ahead += Rows * V::kLanes * kBytes) {
-            UNROLLED for (int line = 0; line < Rows * V::kLanes * kBytes; line += 64) V::prefetch(ahead + line);
+        for (int64_t c = 0; c < task.columns; c += V::kLanes) {
             UNROLLED for (int r = 0; r < Rows; r++) {
+                V::prefetch(reinterpret_cast<uintptr_t>(weights + r * row_bytes + c * kBytes) + kPrefetchBytes);
                 const Floats w = load(weights + r * row_bytes + c * kBytes);
                 UNROLLED for (int t = 0; t < N; t++) sums[r][t] = V::mul_add(w, V::load(inputs[t] + c), sums[r][t]);
             }
@@ -39,16 +38,19 @@ template <class V, Format F> struct Unquantized {
     }
 
     template <int N> static void all_rows(const FloatTask &task, int token) {
+        constexpr int rows = N <= 3 ? 4 : 12 / N;  // the sums must fit in registers
         int64_t row = task.first_row;
-        for (; row + kRows <= task.end_row; row += kRows) tile<kRows, N>(task, row, token);
+        for (; row + rows <= task.end_row; row += rows) tile<rows, N>(task, row, token);
         for (; row < task.end_row; row++) tile<1, N>(task, row, token);
     }
 
+    // A few tokens take one pass, which memory limits. Many take the tile with the fewest loads to a product.
     static void multiply(const FloatTask &task) {
         int token = 0;
-        for (; token + kTokens <= task.tokens; token += kTokens) all_rows<kTokens>(task, token);
-        if (task.tokens - token == 2) all_rows<2>(task, token);
-        if (task.tokens - token == 1) all_rows<1>(task, token);
+        for (; task.tokens - token > kMostTokens; token += 3) all_rows<3>(task, token);
+        unroll<kMostTokens>([&](auto less_one) LOCALSPEC_LAMBDA {
+            if (task.tokens - token == less_one + 1) all_rows<decltype(less_one)::value + 1>(task, token);
+        });
     }
 };
 

@@ -11,6 +11,7 @@ namespace {
 // A unit of work holds about this many bytes of weights. They stay in L2 while every token passes over them.
 constexpr size_t kUnitBytes = 32 << 10, kPromptUnitBytes = 128 << 10;
 constexpr int kPromptTokens = 48;
+constexpr int kFloatTileRows = 12;  // a multiple of every float tile's rows
 // Up to this many tokens, each thread quantizing for itself is quicker than sharing the work and waiting.
 constexpr int kPrivateInputTokens = 2;
 
@@ -143,7 +144,7 @@ private:
 
 void multiply_floats(Session &session, const Tensor *weights, Format format, const Batch &batch, Worker worker) {
     const auto multiply = session.isa.multiply_floats[static_cast<int>(format) - kQuantizedFormats];
-    const int64_t unit_rows = std::clamp<int64_t>(kPromptUnitBytes / weights->nb[1] / 4, 1, 16) * 4;
+    const int64_t unit_rows = std::clamp<int64_t>(kPromptUnitBytes / weights->nb[1] / kFloatTileRows, 1, 5) * kFloatTileRows;
     const int64_t units = divide_up(weights->ne[1], unit_rows);
     session.team.share(worker, units * batch.groups.size(), [&](int64_t unit) {
         const Batch::Group &group = batch.groups[unit / units];

@@ -1,0 +1,42 @@
+"""Runs the routes under uvicorn."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from localspec.request import Settings
+from localspec.server.app import create_app
+from localspec.server.worker import Worker
+
+_SHUTDOWN_SECONDS = 3
+
+
+def run(listener: socket.socket, worker: Worker, defaults: Settings) -> None:
+    config = uvicorn.Config(create_app(worker, defaults), log_level="warning", access_log=False, lifespan="off")
+    _Server(config, worker).run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, worker: Worker) -> None:
+        super().__init__(config)
+        self._worker = worker
+        self._wake: Callable[[], object] = lambda: None
+        config.timeout_graceful_shutdown = _SHUTDOWN_SECONDS
+
+    async def main_loop(self) -> None:
+        """Sleeps until a signal. uvicorn's own wakes ten times a second, which an idle laptop would pay for."""
+        loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+        self._wake = lambda: loop.is_closed() or loop.call_soon_threadsafe(signalled.set)
+        if not self.should_exit:
+            await signalled.wait()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self._wake()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._worker.close()  # which answers the open requests with an error, so that none is waited for
+        await super().shutdown(sockets)
