@@ -20,6 +20,7 @@ from localspec.writer import ReplyWriter, Tokenizer
 
 # Text with more characters than this for each token of context is refused without being tokenized.
 _MOST_CHARACTERS_PER_TOKEN = 64
+_PREDICTED_CHARACTERS_PER_TOKEN = 16
 _SEQUENCE = 0
 
 
@@ -52,6 +53,7 @@ class Engine:
     frozen_planner: Callable[[], Planner] | None = None
     draft: Backend | None = None
     lookup: bool = True
+    can_rewind: bool = True
     chat_stops: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -128,13 +130,18 @@ class Engine:
             remaining=min(settings.max_tokens or room, room),
             sampler=Sampler(settings, prompt),
             rule=RULES[settings.accept],
-            drafter=CombinedDrafter(
-                Lookup(history) if self.lookup else None, self._model, forced, self.tokenizer.is_end
-            ),
+            drafter=CombinedDrafter(self._lookup(settings, history), self._model, forced, self.tokenizer.is_end),
             planner=planner,
             write=writer.write,
         )
         return _Running(ticket, job, writer, job.cached)
+
+    def _lookup(self, settings: Settings, history: History | None) -> Lookup | None:
+        if not self.can_rewind or not (self.lookup or settings.prediction):
+            return None
+        # What no reply could reach is left out, which can only cost speed.
+        text = settings.prediction[: _PREDICTED_CHARACTERS_PER_TOKEN * self.target.context_size]
+        return Lookup(history, self.tokenizer.tokenize(text, is_prompt=False) if text else (), self.lookup)
 
     def _overflow(self, size: str) -> ContextOverflowError:
         return ContextOverflowError(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-Source = Literal["target", "draft", "lookup"]
+Source = Literal["target", "draft", "lookup", "prediction"]
 FinishReason = Literal["stop", "length"]
 
 
@@ -15,6 +15,8 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
+    accepted_prediction_tokens: int
+    rejected_prediction_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)

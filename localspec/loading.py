@@ -74,6 +74,7 @@ def load_engine(options: LoadOptions, resources: ExitStack) -> tuple[Engine, Mod
         frozen_planner=None if info.identical_to_plain else frozen_planner,
         draft=draft,
         lookup=info.lookup,
+        can_rewind=weights.can_rewind,
         chat_stops=() if template_source or weights.chat_template else (CHATML_STOP,),
     )
     return engine, info

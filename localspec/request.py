@@ -41,6 +41,7 @@ class RequestOptions(TypedDict, total=False):
     draft_tokens: DraftTokens
     accept: str
     lookup_history: bool
+    prediction: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +62,7 @@ class Settings:
     draft_tokens: DraftTokens = "auto"
     accept: str = "exact"
     lookup_history: bool = True
+    prediction: str = ""
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0, 100)
@@ -78,6 +80,7 @@ class Settings:
             check_integer("draft_tokens", self.draft_tokens, 0, MOST_DRAFT_TOKENS, alternative="'auto' or ")
         check_choice("accept", self.accept, ACCEPT_RULES)
         check_choice("lookup_history", self.lookup_history, (True, False))
+        check_text("prediction", self.prediction)
         object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
         object.__setattr__(self, "stop", _checked_stops(self.stop))
 

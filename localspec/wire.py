@@ -12,6 +12,10 @@ def usage(reply: Reply) -> dict[str, Any]:
         "completion_tokens": counts.completion_tokens,
         "total_tokens": counts.prompt_tokens + counts.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
+        "completion_tokens_details": {
+            "accepted_prediction_tokens": counts.accepted_prediction_tokens,
+            "rejected_prediction_tokens": counts.rejected_prediction_tokens,
+        },
     }
 
 

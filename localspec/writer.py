@@ -12,7 +12,7 @@ from localspec.text.stops import StopScanner
 
 
 class Tokenizer(Protocol):
-    def tokenize(self, text: str) -> list[int]: ...
+    def tokenize(self, text: str, *, is_prompt: bool = True) -> list[int]: ...
 
     def piece(self, token: int) -> bytes: ...
 
@@ -44,14 +44,18 @@ class ReplyWriter:
         self._send(self._scanner.held, "target")
         writing = time.perf_counter() - self._first_token_at
         usage = Usage(
-            prompt_tokens=len(job.tokens) - self._count, cached_tokens=cached_tokens, completion_tokens=self._count
+            prompt_tokens=len(job.tokens) - self._count,
+            cached_tokens=cached_tokens,
+            completion_tokens=self._count,
+            accepted_prediction_tokens=job.accepted["prediction"],
+            rejected_prediction_tokens=job.drafted["prediction"] - job.accepted["prediction"],
         )
         timings = Timings(
             prompt_seconds=self._first_token_at - self._started_at,
             writing_seconds=writing,
             tokens_per_second=(self._count - 1) / writing if writing else 0,
-            drafted=job.drafted,
-            accepted=job.accepted,
+            drafted=job.drafted.total(),
+            accepted=job.accepted.total(),
         )
         text = "".join(self._pieces)
         reply = Reply(text=text, finish_reason="stop" if job.stopped else "length", usage=usage, timings=timings)

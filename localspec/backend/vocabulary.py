@@ -18,8 +18,8 @@ class Vocabulary:
         self.bos_text = self._special_text(self._bos)
         self.eos_text = self._special_text(llama.llama_vocab_eos(handle))
 
-    def tokenize(self, text: str) -> list[int]:
-        """A prompt's tokens, with one BOS if the model wants it, whether or not the text has its own."""
+    def tokenize(self, text: str, *, is_prompt: bool = True) -> list[int]:
+        """A prompt starts with one BOS if the model wants it, whether or not the text has its own."""
         raw = text.encode(errors="replace")
         room = len(raw) + 8
         while True:
@@ -29,7 +29,7 @@ class Vocabulary:
                 break
             room = -count
         tokens: list[int] = out[:count]
-        return [self._bos, *tokens] if self._adds_bos and tokens[:1] != [self._bos] else tokens
+        return [self._bos, *tokens] if is_prompt and self._adds_bos and tokens[:1] != [self._bos] else tokens
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
         """The token's bytes, which may be part of a character. Control tokens have none, unless `special`."""

@@ -2,8 +2,10 @@
 
 import json
 import os
+import select
 import stat
 import sys
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -14,6 +16,7 @@ from localspec.cli.conversation import Conversation
 from localspec.cli.model_options import announce, model_options, split_options
 
 _INTERRUPTED = 130
+_QUIET_SECONDS = 2
 
 
 @click.command()
@@ -21,12 +24,17 @@ _INTERRUPTED = 130
 @click.option("--system", metavar="TEXT", help="The system message.")
 @click.option("--json", "as_json", is_flag=True, help="Print one object: text, finish_reason, usage and timings.")
 @click.option("--show-drafts", is_flag=True, help="Colour each token by where it came from.")
+@click.option("--prediction", metavar="FILE", help="Text that the answer should mostly repeat. It only adds speed.")
 @model_options
-def chat(prompt: str | None, system: str | None, as_json: bool, show_drafts: bool, **values: Any) -> None:
+def chat(
+    prompt: str | None, system: str | None, as_json: bool, show_drafts: bool, prediction: str | None, **values: Any
+) -> None:
     """Chat with a model, or answer one prompt.
 
     MODEL is a .gguf file or a catalog name; without it, SmolLM2-1.7B and its draft are used.
     """
+    if prediction is not None:
+        values["prediction"] = files.read_text(files.expand(prediction))
     options, settings = split_options(values)
     question = _question(prompt)
     if as_json and question is None:
@@ -58,11 +66,18 @@ def _question(prompt: str | None) -> str | None:
     at_a_terminal = sys.stdin is not None and sys.stdin.isatty()
     if prompt is None and at_a_terminal:
         return None
-    piped = files.read_stream(sys.stdin.buffer, "The piped input") if _should_read_stdin(prompt) else ""
+    piped = _read_stdin() if _should_read_stdin(prompt) else ""
     question = "\n\n".join(part for part in (prompt or "", piped.strip("\n")) if part.strip())
     if not question:
         raise click.UsageError("The prompt is empty. Give some text with -p, or pipe it in.")
     return question
+
+
+def _read_stdin() -> str:
+    with suppress(OSError, ValueError):  # Windows cannot wait on a pipe
+        if not select.select([sys.stdin], [], [], _QUIET_SECONDS)[0]:
+            click.secho("Waiting for piped input. If there is none, add < /dev/null.", dim=True, err=True)
+    return files.read_stream(sys.stdin.buffer, "The piped input")
 
 
 def _should_read_stdin(prompt: str | None) -> bool:

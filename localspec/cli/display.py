@@ -12,7 +12,7 @@ from localspec.cli.markdown_stream import MarkdownStream
 from localspec.cli.terminal_text import printable
 from localspec.events import Event, Reply
 
-_COLOURS = {"target": None, "draft": "green", "lookup": "cyan"}
+_COLOURS = {"target": None, "draft": "green", "lookup": "cyan", "prediction": "magenta"}
 
 
 class Shown(NamedTuple):

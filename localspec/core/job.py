@@ -1,7 +1,8 @@
 """One reply in progress, as a round sees it."""
 
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from localspec.core.accept import Rule
@@ -32,8 +33,8 @@ class Job:
     # Takes each committed token, and says whether the text ends there.
     write: Callable[[int, Source], bool]
     stopped: bool = False
-    drafted: int = 0
-    accepted: int = 0
+    drafted: Counter[Source] = field(default_factory=Counter)
+    accepted: Counter[Source] = field(default_factory=Counter)
 
     @property
     def finished(self) -> bool:
@@ -43,5 +44,5 @@ class Job:
         self.tokens.append(token)
         self.sampler.commit(token)
         self.remaining -= 1
-        self.accepted += source != "target"
+        self.accepted[source] += source != "target"
         self.stopped = self.write(token, source)

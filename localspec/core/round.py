@@ -35,7 +35,7 @@ def _prepare(job: Job, room: int) -> tuple[Feed, Draft]:
         return Feed(job.sequence, pending, rows=int(unread <= room)), Draft()
     # The target adds a token of its own, so a draft never needs to reach the limit or the context's end.
     draft = job.drafter.draft(job, min(MOST_DRAFT_TOKENS, room - 1, job.remaining - 1))
-    job.drafted += len(draft.tokens)
+    job.drafted.update(guess.source for guess in draft.guesses)
     return Feed(job.sequence, pending + draft.tokens, rows=1 + len(draft.tokens)), draft
 
 

@@ -66,7 +66,8 @@ class CombinedDrafter:
             disputed = found._replace(kind=(found.prior > 0.5, guess.kind), prior=chance * (1 - guess.prior))
             draft.considered.append((offset, disputed))
             return max(guess, disputed, key=planner.chance)
-        return guess
+        is_predicted = found and found.source == "prediction" and found.token == guess.token
+        return guess._replace(source="prediction") if is_predicted else guess
 
     @staticmethod
     def _must_send(job: Job, guess: Guess) -> bool:

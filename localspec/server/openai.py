@@ -32,6 +32,11 @@ class _Message(BaseModel):
     content: str | list[_Part] | None = None
 
 
+class _Prediction(BaseModel):
+    type: Literal["content"]
+    content: str | list[_Part]
+
+
 class _StreamOptions(BaseModel):
     include_usage: bool | None = None
 
@@ -48,6 +53,7 @@ class _Body(BaseModel):
     stream_options: _StreamOptions | None = None
     max_completion_tokens: int | None = None
     logit_bias: dict[int, float] | None = None
+    prediction: _Prediction | None = None
     n: int | None = None
     logprobs: bool | None = None
     tools: list[Any] | None = None
@@ -119,12 +125,16 @@ def _choice(delta: dict[str, str], finish_reason: str | None = None) -> dict[str
 
 
 def _message(message: _Message) -> Message:
-    content = message.content or ""
-    if not isinstance(content, str):
-        if other := next((part.type for part in content if part.type != "text"), None):
-            raise InvalidInputError(f"Content of type {other[:40]!r} is not supported. Send text only.")
-        content = "\n".join(part.text for part in content)
-    return {"role": "system" if message.role == "developer" else message.role, "content": content}
+    role = "system" if message.role == "developer" else message.role
+    return {"role": role, "content": _text(message.content or "", "\n")}
+
+
+def _text(content: str | list[_Part], separator: str) -> str:
+    if isinstance(content, str):
+        return content
+    if other := next((part.type for part in content if part.type != "text"), None):
+        raise InvalidInputError(f"Content of type {other[:40]!r} is not supported. Send text only.")
+    return separator.join(part.text for part in content)
 
 
 def _options(body: _Body) -> dict[str, Any]:
@@ -134,6 +144,8 @@ def _options(body: _Body) -> dict[str, Any]:
         options["max_tokens"] = body.max_completion_tokens
     # llama-server's clients send -1 for "no limit" and for "any seed".
     options |= {name: None for name in ("max_tokens", "seed") if options.get(name) == -1}
+    if body.prediction:
+        options["prediction"] = _text(body.prediction.content, "")
     if body.logit_bias:
         options["logit_bias"] = {token: -math.inf if bias <= _BAN else bias for token, bias in body.logit_bias.items()}
     return options

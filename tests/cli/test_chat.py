@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import localspec as api
-from tests.support.processes import localspec
+from tests.support.processes import COMMAND, localspec
 
 SHORT = ("--temperature", 0, "--max-tokens", 12, "--gpu-layers", 0)
 
@@ -87,3 +87,21 @@ def test_help_loads_nothing_heavy(command):
     assert "Usage: localspec" in result.stdout
     assert "click" in imported
     assert not imported & {"llama_cpp", "numpy", "huggingface_hub", "rich", "uvicorn"}
+
+
+def test_a_prediction_file_is_drafted_from(smol_135m, tmp_path):
+    command = ("chat", smol_135m, "-p", "List five fruits.", "--json", "--draft-tokens", 5, *SHORT, "--max-tokens", 40)
+    first = json.loads(localspec(*command).stdout)
+    (tmp_path / "expected.txt").write_text(first["text"], "utf-16", newline="\r\n")
+    second = json.loads(localspec(*command, "--prediction", tmp_path / "expected.txt").stdout)
+    assert second["text"] == first["text"]
+    accepted = second["usage"]["completion_tokens_details"]["accepted_prediction_tokens"]
+    assert accepted > 0.7 * second["usage"]["completion_tokens"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot wait on a pipe")
+def test_a_silent_pipe_gets_a_notice_and_is_still_read(tiny, answer):
+    command = [*COMMAND, *map(str, ("chat", tiny, "-p", "Summarize", "--json", *SHORT))]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert b"Waiting for piped input" in process.stderr.readline()
+        assert json.loads(process.communicate(b"late")[0])["text"] == answer("Summarize\n\nlate")

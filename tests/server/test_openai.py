@@ -42,6 +42,19 @@ def test_a_stream_joins_into_the_whole_reply(client):
     assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
 
 
+def test_a_prediction_changes_only_the_counts(client):
+    # Tokens 102 to 105 are the letters c to f.
+    request = {"model": "default", "messages": HI, "max_tokens": 60, "temperature": 5, "seed": 1}
+    request |= {"logit_bias": dict.fromkeys(map(str, range(102, 106)), 100), "extra_body": {"draft_tokens": 4}}
+    text = client.chat.completions.create(**request).choices[0].message.content
+    parts = [{"type": "text", "text": text[:30]}, {"type": "text", "text": "xx" + text[30:]}]
+    reply = client.chat.completions.create(**request, prediction={"type": "content", "content": parts})
+    details = reply.usage.completion_tokens_details
+    assert (reply.choices[0].message.content, reply.usage.completion_tokens) == (text, 60)
+    assert details.accepted_prediction_tokens > 30
+    assert details.rejected_prediction_tokens > 0
+
+
 def test_a_stream_has_no_usage_unless_asked_and_ends_in_done(server):
     text = post(server, stream=True).text
     assert '"usage"' not in text

@@ -52,7 +52,7 @@ class LetterTokenizer:
     def __init__(self, ends=False):
         self.ends = ends
 
-    def tokenize(self, text):
+    def tokenize(self, text, is_prompt=True):
         return [LETTERS.index(letter) for letter in text]
 
     def piece(self, token):
