@@ -1,6 +1,7 @@
 """Puts an engine together from model files. Private; importing it loads llama.cpp."""
 
 import logging
+import re
 import time
 from contextlib import ExitStack, closing
 
@@ -24,6 +25,8 @@ log = logging.getLogger("localspec")
 
 # What a draft step costs beyond its share of the weights, for plans that may not use timings.
 _DRAFT_OVERHEAD = 0.05
+# At a template file's start, or after a tag at its end. After plain text they may be meant.
+_STRAY_BLANK_LINES = re.compile(r"\A\s*\n|(?<=[%}#]})[ \t]*\n\s*\Z")
 
 
 def load_engine(options: LoadOptions, resources: ExitStack) -> tuple[Engine, ModelInfo]:
@@ -86,7 +89,7 @@ def _read_template(options: LoadOptions) -> str | None:
     source = files.read_text(files.expand(options.chat_template))
     if "messages" not in source:
         raise InvalidInputError(f"{options.chat_template} never uses `messages`. Give a Jinja chat template.")
-    return source
+    return _STRAY_BLANK_LINES.sub("", source)
 
 
 def _template(weights: Weights, source: str | None, options: LoadOptions) -> ChatTemplate:

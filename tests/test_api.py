@@ -94,7 +94,7 @@ def test_the_context_defaults_to_the_trained_one_up_to_a_limit(tmp_path, trained
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_template_file_overrides_the_models(tiny, tmp_path, encoding):
-    (tmp_path / "t.jinja").write_text("é\n{{ messages[0].content }}\n", encoding, newline="\r\n")
+    (tmp_path / "t.jinja").write_text("\né\n{{ messages[0].content }}\n\n  \n", encoding, newline="\r\n")
     with localspec.load(tiny, chat_template=tmp_path / "t.jinja") as loaded:
         assert loaded._engine.render([{"role": "user", "content": "hi"}]) == "é\nhi"
 

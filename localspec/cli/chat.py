@@ -67,7 +67,7 @@ def _question(prompt: str | None) -> str | None:
     if prompt is None and at_a_terminal:
         return None
     piped = _read_stdin() if _should_read_stdin(prompt) else ""
-    question = "\n\n".join(part for part in (prompt or "", piped.strip("\n")) if part.strip())
+    question = "\n\n".join(part for part in (prompt or "", piped.lstrip("\n").rstrip()) if part.strip())
     if not question:
         raise click.UsageError("The prompt is empty. Give some text with -p, or pipe it in.")
     return question

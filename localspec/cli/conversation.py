@@ -66,8 +66,8 @@ class Conversation:
             if not isinstance(document, dict) or document.get("format") != _FORMAT:
                 raise ValueError(f'it has no "format": "{_FORMAT}"')
             version = document.get("version")
-            if version != _VERSION:
-                raise ValueError(f"it has version {version} and this localspec reads {_VERSION}; try upgrading")
+            if version not in (_VERSION, str(_VERSION)):
+                raise ValueError(f"it has version {version!r} and this localspec reads {_VERSION}; try upgrading")
             messages = [] if document.get("messages") == [] else as_messages(list(document.get("messages", ())))
             for message in messages:
                 message["role"] = message["role"].lower()

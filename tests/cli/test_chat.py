@@ -32,7 +32,7 @@ def test_json_with_a_system_message(tiny, answer):
     assert reply["text"] == answer([{"role": "system", "content": "Be kind."}, {"role": "user", "content": "hi"}])
 
 
-@pytest.mark.parametrize("raw", [b"one\ntwo", b"\xef\xbb\xbfone\r\ntwo\r\n\r\n", "one\r\ntwo".encode("utf-16")])
+@pytest.mark.parametrize("raw", [b"one\ntwo", b"\xef\xbb\xbfone\r\ntwo\r\n\r\n  ", "one\r\ntwo".encode("utf-16")])
 def test_piped_text_follows_the_prompt(tiny, answer, raw):
     result = localspec("chat", tiny, "-p", "Summarize", "--json", *SHORT, stdin=raw)
     assert json.loads(result.stdout)["text"] == answer("Summarize\n\none\ntwo")
