@@ -68,9 +68,12 @@ def test_an_interrupted_download_leaves_no_model_and_the_next_run_finishes(hub, 
     hub.stalls = True
     command, environment = [*COMMAND, "pull", DRAFT.name], {**os.environ, **hub.environment}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE) as process:
-        assert hub.stalled.wait(DEADLINE)
-        process.send_signal(ending)
-        assert b"Traceback" not in process.communicate()[1]
+        try:
+            assert hub.stalled.wait(DEADLINE)
+            process.send_signal(ending)
+            assert b"Traceback" not in process.communicate(timeout=DEADLINE)[1]
+        finally:
+            process.kill()
     assert stored(home) == []
     hub.stalls = False
     assert localspec("pull", DRAFT.name, env=hub.environment).stdout == f"{DRAFT.path}\n"
