@@ -108,9 +108,10 @@ def test_03_drafting_from_a_poor_match_all_but_stops(tiny, tmp_path):
 
 
 def test_04_a_named_draft_is_used_or_refused_with_a_reason(smol_360m, smol_135m, tmp_path):
-    with localspec.load(smol_360m, draft=smol_135m) as model:
+    # Without lookup, whatever is drafted came from the model. The planner always tries it, however slow it is.
+    with localspec.load(smol_360m, draft=smol_135m, lookup=False) as model:
         assert model.info.draft_path == smol_135m
-        assert "draft" in {event.source for event in model.stream("Count from one to twenty.", max_tokens=40, seed=1)}
+        assert model.complete("1, 2, 3, 4, 5, 6, 7,", temperature=0, max_tokens=40).timings.drafted > 0
     (tmp_path / "broken.gguf").write_bytes(b"GGUF")
     with pytest.raises(localspec.ModelError, match=r"broken\.gguf is truncated"):
         localspec.load(smol_360m, draft=tmp_path / "broken.gguf")
