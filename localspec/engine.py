@@ -102,11 +102,12 @@ class Engine:
         except BaseException as error:
             # Half a round cannot be resumed. The next request rewinds the caches for itself.
             self._running = None
-            known = isinstance(error, LocalspecError)
-            running.ticket.error = error if isinstance(error, LocalspecError) else LocalspecError("Interrupted.")
-            if not known:
+            if not isinstance(error, LocalspecError):
+                running.ticket.error = LocalspecError("Interrupted.")
                 raise
-        if self._running and running.job.finished:
+            running.ticket.error = error
+            return
+        if running.job.finished:
             self._running = None
             running.writer.finish(running.job, running.cached_tokens)
             if self.lookup and running.ticket.settings.lookup_history:

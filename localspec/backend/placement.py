@@ -7,9 +7,8 @@ from localspec.backend import devices
 from localspec.backend.header import Header
 from localspec.backend.native import ggml
 from localspec.errors import InvalidInputError
-from localspec.kernels.choice import choose
+from localspec.kernels.choice import choose, runnable_here
 from localspec.kernels.library import KernelsUnavailableError, Library, built_library
-from localspec.options import INSTRUCTION_SETS
 
 # Our kernels cost the whole model llama.cpp's own repacking, so they must cover most of it.
 _LEAST_COVERED_SHARE = 0.5
@@ -35,7 +34,7 @@ def _instruction_set(wanted: str) -> str:
 
 def runnable_instruction_sets() -> list[str]:
     try:
-        return [isa for isa in INSTRUCTION_SETS if kernel_library().can_run(isa.encode())]
+        return runnable_here(kernel_library())
     except KernelsUnavailableError:
         return []
 

@@ -15,12 +15,16 @@ _TIMED = ("avx2",)
 _CACHE_VERSION = 1
 
 
+def runnable_here(library: Library) -> list[str]:
+    return [isa for isa in INSTRUCTION_SETS if library.can_run(isa.encode())]
+
+
 def choose(library: Library, wanted: str) -> str:
     """An instruction set that passed its self-test: the one `wanted`, or the fastest for 'auto'."""
     if wanted != "auto":
         self_test.check(library, wanted)
         return wanted
-    runnable = [isa for isa in INSTRUCTION_SETS if library.can_run(isa.encode())]
+    runnable = runnable_here(library)
     if not runnable:
         raise KernelsUnavailableError(f"this {platform.machine()} CPU has none of their instruction sets")
     fastest = runnable[0] if runnable[0] in _TIMED else _fastest(library, runnable)
