@@ -14,11 +14,19 @@ class InitParams(ctypes.Structure):
 _P = c_void_p
 # The result's type, then the arguments'.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "backend_buffer_is_host": (c_bool, _P),
     "backend_dev_backend_reg": (_P, _P),
     "backend_dev_count": (c_size_t,),
     "backend_dev_description": (c_char_p, _P),
     "backend_dev_get": (_P, c_size_t),
+    "backend_dev_memory": (None, _P, _P, _P),
+    "backend_dev_name": (c_char_p, _P),
     "backend_dev_type": (c_int, _P),
+    "backend_reg_by_name": (_P, c_char_p),
+    "backend_reg_dev_count": (c_size_t, _P),
+    "backend_reg_dev_get": (_P, _P, c_size_t),
+    "backend_reg_get_proc_address": (_P, _P, c_char_p),
+    "backend_reg_name": (c_char_p, _P),
     "backend_unload": (None, _P),
     "blck_size": (c_int64, c_int),
     "build_forward_expand": (None, _P, _P),

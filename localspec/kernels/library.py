@@ -43,6 +43,8 @@ class Library:
         self.visit = bind("visit", c_bool, c_void_p, c_bool, c_void_p)
         self.can_run = bind("can_run", c_bool, c_char_p)
         self.open = bind("open", c_void_p, c_char_p, c_void_p, c_int, c_bool)
+        self.share_with_gpu = bind("share_with_gpu", None, c_void_p, c_void_p)
+        self.repacked_matrices = bind("repacked_matrices", c_int, c_void_p)
         self.close = bind("close", None, c_void_p)
         self.failure = bind("failure", c_char_p, c_void_p)
         self.left_to_ggml = bind("left_to_ggml", c_char_p, c_void_p, c_int)
@@ -60,6 +62,13 @@ class Session:
         self.handle: int | None = library.open(isa.encode(), library.ids, threads, weights_are_mapped)
         if not self.handle:
             raise KernelsUnavailableError(f"this CPU or this build has no {isa}")
+
+    def share_with_gpu(self) -> None:
+        """From now on, takes only the products that llama.cpp gives to the CPU."""
+        self.library.share_with_gpu(self.handle, ctypes.cast(self.library.ggml.backend_buffer_is_host, c_void_p))
+
+    def repacked_matrices(self) -> int:
+        return int(self.library.repacked_matrices(self.handle))
 
     def failure(self) -> str:
         """Why the results cannot be used, or nothing."""

@@ -28,15 +28,21 @@ void visit(Session &session, Tensor *node) {
         if (Cache *cache = source ? cache_behind(session, source) : nullptr) leave_to_ggml(session, *cache);
 }
 
+// Beside a GPU we take only the products that the CPU was given, which are those whose results lie in host memory.
+// Caches keep llama.cpp's layout, since the scheduler may copy any of them to the GPU.
+void visit_beside_gpu(Session &session, Tensor *node) {
+    const OpIds &ops = session.ids.ops;
+    if ((node->op == ops.mul_mat || node->op == ops.mul_mat_id) && node->buffer && session.is_host(node->buffer)) take_product(session, node);
+}
+
 }  // namespace
 
-// For llama_context_params.cb_eval, on a context that runs on the CPU alone. It asks for no node's result, so the
-// graph still runs in one piece.
+// For llama_context_params.cb_eval. It asks for no node's result, so the graph still runs in one piece.
 EXPORT bool localspec_visit(Tensor *node, bool ask, void *user) {
     if (!ask) return true;
     Session &session = *static_cast<Session *>(user);
     try {
-        visit(session, node);
+        session.is_host ? visit_beside_gpu(session, node) : visit(session, node);
     } catch (const std::bad_alloc &) {
         session.failure = "out of memory";
     } catch (const std::exception &) {
@@ -54,6 +60,10 @@ EXPORT Session *localspec_open(const char *name, const GgmlIds *ids, int threads
     const Isa *isa = find_isa(name);
     return isa ? new Session(*isa, *ids, threads, weights_are_mapped) : nullptr;
 }
+
+EXPORT void localspec_share_with_gpu(Session *session, bool (*is_host)(void *)) { session->is_host = is_host; }
+
+EXPORT int localspec_repacked_matrices(const Session *session) { return static_cast<int>(session->matrices.size()); }
 
 EXPORT void localspec_close(Session *session) { delete session; }
 

@@ -46,6 +46,8 @@ struct Session {
     const GgmlIds ids;
     const bool weights_are_mapped;
     Team team;
+    // Set when some of the graph runs on a GPU: ggml_backend_buffer_is_host.
+    bool (*is_host)(void *buffer) = nullptr;
 
     Arena arena;
     std::unordered_map<const char *, Matrix> matrices;  // by the address of the file's copy
