@@ -29,9 +29,13 @@ def load(
     gpu_layers: int | None = None,
     draft_gpu_layers: int | None = None,
     chat_template: PathOrName | None = None,
+    rpc: str | Sequence[str] = (),
+    max_ram: float | None = None,
+    max_vram: float | None = None,
+    parallel: int = 1,
     **defaults: Unpack[RequestOptions],
 ) -> "Model":
-    """Loads a GGUF file or a catalog name, downloading it if need be. `defaults` apply to every request."""
+    """Loads a model by its path or name, downloading it if need be. `defaults` apply to every request."""
     options = LoadOptions(
         model=model,
         draft=draft,
@@ -43,6 +47,10 @@ def load(
         gpu_layers=gpu_layers,
         draft_gpu_layers=draft_gpu_layers,
         chat_template=chat_template,
+        rpc=rpc,
+        max_ram=max_ram,
+        max_vram=max_vram,
+        parallel=parallel,
     )
     return Model(options, Settings().updated(defaults))
 

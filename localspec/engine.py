@@ -9,14 +9,15 @@ from localspec.core.job import Job
 from localspec.core.planner import Planner
 from localspec.core.round import run_round
 from localspec.core.sampling import Sampler
-from localspec.core.types import Backend
+from localspec.core.types import Backend, Tokenizer
+from localspec.drafters.bridge import BridgedModel
 from localspec.drafters.combined import CombinedDrafter
 from localspec.drafters.lookup import History, Lookup
 from localspec.drafters.model import DraftModel
 from localspec.errors import ContextOverflowError, InvalidInputError, LocalspecError
-from localspec.events import Event
+from localspec.events import Event, Reply
 from localspec.request import Message, Request, Settings
-from localspec.writer import ReplyWriter, Tokenizer
+from localspec.writer import ReplyWriter
 
 # Text with more characters than this for each token of context is refused without being tokenized.
 _MOST_CHARACTERS_PER_TOKEN = 64
@@ -52,12 +53,16 @@ class Engine:
     # Where logits depend on the batch, this gives a seeded request a planner that no timing or history affects.
     frozen_planner: Callable[[], Planner] | None = None
     draft: Backend | None = None
+    draft_tokenizer: Tokenizer | None = None  # only if its ids are not the target's
     lookup: bool = True
-    can_rewind: bool = True
     chat_stops: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        self._model = DraftModel(self.draft, self.target.vocabulary_size) if self.draft else None
+        self._model: DraftModel | None = None
+        if self.draft and self.draft_tokenizer:
+            self._model = BridgedModel(self.draft, self.draft_tokenizer, self.tokenizer)
+        elif self.draft:
+            self._model = DraftModel(self.draft, self.target.vocabulary_size)
         self._history = History()
         self._waiting: deque[Ticket] = deque()
         self._running: _Running | None = None
@@ -87,6 +92,15 @@ class Engine:
             settings = settings.updated({"stop": [*self.chat_stops, *settings.stop]})
         self._waiting.append(Ticket(prompt, settings))
         return self._waiting[-1]
+
+    def run(self, request: Request) -> Reply:
+        """Submits the request and steps until it is answered."""
+        ticket = self.submit(request)
+        while self.busy:
+            self.step()
+        if ticket.error:
+            raise ticket.error
+        return next(event.reply for event in ticket.events if event.reply)
 
     def step(self) -> None:
         """Runs one round of the request whose turn it is."""
@@ -138,7 +152,7 @@ class Engine:
         return _Running(ticket, job, writer, job.cached)
 
     def _lookup(self, settings: Settings, history: History | None) -> Lookup | None:
-        if not self.can_rewind or not (self.lookup or settings.prediction):
+        if not (self.lookup or settings.prediction):
             return None
         # What no reply could reach is left out, which can only cost speed.
         text = settings.prediction[: _PREDICTED_CHARACTERS_PER_TOKEN * self.target.context_size]

@@ -1,6 +1,7 @@
 """What callers get back. All of it is plain data, so it can cross between processes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -38,6 +39,7 @@ class Reply:
     finish_reason: FinishReason
     usage: Usage
     timings: Timings
+    tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +65,11 @@ class ModelInfo:
     kernel: str | None
     fallbacks: tuple[str, ...]  # the products and attention that our kernels, if on, leave to llama.cpp
     rounding_caveat: str | None
+    draft_name: str | None = None
+    is_bridged: bool = False  # whether the draft has another tokenizer
+    layers: Mapping[str, int] = field(default_factory=dict)  # by device name, or "CPU"; the output counts as one
+    draft_layers: Mapping[str, int] = field(default_factory=dict)
+    estimated_bytes: Mapping[str, int] = field(default_factory=dict)  # by device name, or "RAM"
 
     @property
     def identical_to_plain(self) -> bool:

@@ -5,6 +5,7 @@ import errno
 import os
 import secrets
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,13 @@ from typing import BinaryIO
 import platformdirs
 
 from localspec.errors import InvalidInputError, StorageError
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+parse_toml = tomllib.loads
 
 LARGEST_TEXT = 64 * 2**20
 
@@ -94,3 +102,7 @@ def is_disk_full(error: BaseException) -> bool:
 
 def reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
+
+
+def size_text(size: float) -> str:
+    return f"{size / 10**9:.1f} GB" if size >= 10**9 else f"{max(size, 0) / 10**6:.0f} MB"

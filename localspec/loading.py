@@ -5,20 +5,23 @@ import re
 import time
 from contextlib import ExitStack, closing
 
+import numpy as np
+
 from localspec import files
-from localspec.backend import devices
+from localspec.backend import devices, fit
 from localspec.backend.context import Context
 from localspec.backend.header import Header, read_header
 from localspec.backend.model import Weights
-from localspec.backend.placement import place
+from localspec.backend.placement import Placement, layer_count
 from localspec.core import costs
 from localspec.core.planner import Planner
 from localspec.core.types import Feed
 from localspec.engine import Engine
 from localspec.errors import InvalidInputError, ModelError
 from localspec.events import ModelInfo
-from localspec.hub.names import resolve, resolve_draft
-from localspec.options import LARGEST_DEFAULT_CONTEXT, SMALLEST_CONTEXT, LoadOptions
+from localspec.hub.discover import name_of
+from localspec.hub.pair import ModelFiles, model_files, token_difference
+from localspec.options import LoadOptions
 from localspec.text.template import CHATML, CHATML_STOP, ChatTemplate
 
 log = logging.getLogger("localspec")
@@ -29,46 +32,57 @@ _DRAFT_OVERHEAD = 0.05
 _STRAY_BLANK_LINES = re.compile(r"\A\s*\n|(?<=[%}#]})[ \t]*\n\s*\Z")
 
 
-def load_engine(options: LoadOptions, resources: ExitStack) -> tuple[Engine, ModelInfo]:
+def load_engine(
+    options: LoadOptions, resources: ExitStack, models: ModelFiles | None = None
+) -> tuple[Engine, ModelInfo]:
     """Closing `resources` frees whatever was loaded, also after a failure."""
     template_source = _read_template(options)
-    header = read_header(resolve(options.model))
-    draft_path = resolve_draft(options.draft, options.model, header.path)
-    draft_header = read_header(draft_path) if draft_path else None
+    budget = fit.Budget.measure(options)
+    models = models or model_files(options)
+    header, draft_header = read_header(models.target), read_header(models.draft) if models.draft else None
+    plan = fit.plan(options, budget, header, draft_header)
+    _warn_of_an_unused_gpu(options, budget)
     threads = resources.enter_context(closing(devices.ThreadPool(options.threads or devices.default_threads())))
 
-    def load_weights(header: Header, gpu_layers: int | None) -> Weights:
-        return resources.enter_context(closing(Weights(header, place(header, options.kernel, gpu_layers))))
+    def load(header: Header, placement: Placement, size: int, cache_type: str = "f16") -> Context:
+        weights = resources.enter_context(closing(Weights(header, placement)))
+        return resources.enter_context(closing(Context(weights, size, threads, options.parallel, cache_type)))
 
-    def open_context(weights: Weights, size: int, cache_type: str = "f16") -> Context:
-        return resources.enter_context(closing(Context(weights, max(size, SMALLEST_CONTEXT), threads, 1, cache_type)))
-
-    weights = load_weights(header, options.gpu_layers)
+    target, draft = load(header, plan.target, plan.context_size, options.cache_type), None
+    weights = target.weights
     template = _template(weights, template_source, options)
-    draft_weights = None
-    if draft_header:
-        draft_layers = 0 if options.gpu_layers == 0 else None
-        draft_weights = load_weights(
-            draft_header, draft_layers if options.draft_gpu_layers is None else options.draft_gpu_layers
-        )
-        _check_pair(weights, draft_weights)
-    if options.gpu_layers and not weights.placement.gpu:
-        log.warning("--gpu-layers has no effect: this build of llama.cpp finds no GPU.")
-    if not weights.can_rewind:
-        log.warning("%s keeps a state that cannot be rewound, so drafting is off.", weights.path.name)
-
-    size = options.ctx_size or min(weights.trained_context, LARGEST_DEFAULT_CONTEXT)
-    if size > weights.trained_context:
+    if plan.context_size > weights.trained_context:
         log.warning("The model was trained on %s tokens; past them its text may degrade.", weights.trained_context)
-    target = open_context(weights, size, options.cache_type)
-    draft = open_context(draft_weights, min(size, draft_weights.trained_context)) if draft_weights else None
+    try:
+        draft = load(draft_header, plan.draft, plan.draft_context_size) if draft_header and plan.draft else None
+    except ModelError as error:
+        if options.draft != "auto":
+            raise
+        log.warning("The draft is left out. %s", error)
+    is_bridged = bool(draft and token_difference(header, draft.weights.header))
     planner = Planner(_measure(target), _measure(draft) if draft else None)
 
     def frozen_planner() -> Planner:
         share = draft_header.weight_bytes / header.weight_bytes + _DRAFT_OVERHEAD if draft_header else 0
         return Planner(planner.target.frozen(1), planner.model.frozen(share) if planner.model else None)
 
-    info = _describe(target, draft, options.lookup and weights.can_rewind, threads.size)
+    info = ModelInfo(
+        name=name_of(header.path),
+        path=header.path,
+        draft_path=draft.weights.path if draft else None,
+        lookup=options.lookup,
+        context_size=target.context_size,
+        threads=threads.size,
+        gpu=weights.placement.gpu,
+        kernel=weights.placement.isa,
+        fallbacks=tuple(target.left_to_llama_cpp()),
+        rounding_caveat=_rounding_caveat(target),
+        draft_name=name_of(draft.weights.path) if draft else None,
+        is_bridged=is_bridged,
+        layers=_layers(weights),
+        draft_layers=_layers(draft.weights) if draft else {},
+        estimated_bytes={"RAM": plan.ram, **plan.vram},
+    )
     engine = Engine(
         target=target,
         tokenizer=weights.vocabulary,
@@ -76,11 +90,18 @@ def load_engine(options: LoadOptions, resources: ExitStack) -> tuple[Engine, Mod
         planner=planner,
         frozen_planner=None if info.identical_to_plain else frozen_planner,
         draft=draft,
-        lookup=info.lookup,
-        can_rewind=weights.can_rewind,
+        draft_tokenizer=draft.weights.vocabulary if draft and is_bridged else None,
+        lookup=options.lookup,
         chat_stops=() if template_source or weights.chat_template else (CHATML_STOP,),
     )
     return engine, info
+
+
+def _warn_of_an_unused_gpu(options: LoadOptions, budget: fit.Budget) -> None:
+    if options.gpu_layers != 0 and options.kernel in ("auto", "off") and (advice := devices.unused_gpu()):
+        log.warning("%s", advice)
+    elif options.gpu_layers and not budget.devices:
+        log.warning("--gpu-layers has no effect: this build of llama.cpp finds no GPU.")
 
 
 def _read_template(options: LoadOptions) -> str | None:
@@ -100,19 +121,6 @@ def _template(weights: Weights, source: str | None, options: LoadOptions) -> Cha
     return ChatTemplate(source or weights.chat_template or CHATML, origin, vocabulary.bos_text, vocabulary.eos_text)
 
 
-def _check_pair(target: Weights, draft: Weights) -> None:
-    problem = None
-    if stuck := next((weights for weights in (target, draft) if not weights.can_rewind), None):
-        problem = f"{stuck.path.name} is a recurrent or hybrid model, whose state cannot be rewound"
-    elif difference := draft.vocabulary.difference_from(target.vocabulary):
-        problem = f"their tokenizers differ ({difference})"
-    if problem:
-        raise ModelError(
-            f"{draft.path} cannot draft for {target.path.name}: {problem}. "
-            "Use a smaller model of the same family, or --draft none."
-        )
-
-
 def _measure(context: Context) -> costs.CostCurve:
     """Times one token. The evaluation before it repacks the weights or warms the GPU."""
     for _ in range(2):
@@ -122,23 +130,32 @@ def _measure(context: Context) -> costs.CostCurve:
         context.rewind(0, ())
     placement = context.weights.placement
     slopes = costs.OUR_KERNELS if placement.isa else costs.GPU if placement.gpu else costs.STOCK_CPU
-    return costs.CostCurve(seconds, slopes)
+    return costs.CostCurve(seconds, slopes, replays=context.weights.is_recurrent)
 
 
-def _describe(target: Context, draft: Context | None, lookup: bool, threads: int) -> ModelInfo:
+def _layers(weights: Weights) -> dict[str, int]:
+    on_cpu = layer_count(weights.header) - weights.placement.gpu_layers
+    return ({"CPU": on_cpu} if on_cpu else {}) | {device.name: count for device, count in weights.placement.offload}
+
+
+def _rounding_caveat(target: Context) -> str | None:
     placement = target.weights.placement
-    caveat = f"llama.cpp's kernels run ({placement.why_not_our_kernels})" if not placement.isa else None
+    if not placement.isa:
+        return f"llama.cpp's kernels run ({placement.why_not_our_kernels})"
+    if placement.offload:
+        return "llama.cpp's kernels run attention and the offloaded layers"
     if left := target.left_to_llama_cpp():
-        caveat = f"llama.cpp's kernels run {left[0]}" + (f" and {len(left) - 1} more" if len(left) > 1 else "")
-    return ModelInfo(
-        name=target.weights.path.name.removesuffix(".gguf"),
-        path=target.weights.path,
-        draft_path=draft.weights.path if draft else None,
-        lookup=lookup,
-        context_size=target.context_size,
-        threads=threads,
-        gpu=placement.gpu,
-        kernel=placement.isa,
-        fallbacks=tuple(left),
-        rounding_caveat=caveat,
-    )
+        return f"llama.cpp's kernels run {left[0]}" + (f" and {len(left) - 1} more" if len(left) > 1 else "")
+    if target.weights.is_recurrent and not _ignores_the_batch(target):
+        return "llama.cpp's kernels run the recurrent layers"
+    return None
+
+
+def _ignores_the_batch(context: Context) -> bool:
+    """Recurrent layers stay llama.cpp's, and some kinds take another path for a batch than for one token."""
+    tokens = [token % context.vocabulary_size for token in range(300, 306)]
+    together = context.evaluate([Feed(0, tokens, 1)])[0].copy()
+    context.rewind(0, ())
+    apart = [context.evaluate([Feed(0, [token], 1)])[0].copy() for token in tokens][-1]
+    context.rewind(0, ())
+    return np.array_equal(together, apart)

@@ -1,9 +1,13 @@
 """How models are loaded, checked before anything is fetched. Private."""
 
 import os
+import re
+import reprlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from localspec.request import check_choice, check_integer
+from localspec.errors import InvalidInputError
+from localspec.request import check_choice, check_integer, check_number
 
 INSTRUCTION_SETS = ("avx512", "avxvnni", "avx2", "neon")  # the likely fastest first
 KERNELS = ("auto", "off", *INSTRUCTION_SETS)
@@ -11,6 +15,8 @@ CACHE_TYPES = ("f16", "q8_0")
 LARGEST_DEFAULT_CONTEXT = 8192
 SMALLEST_CONTEXT, LARGEST_CONTEXT = 16, 2**24
 MOST_THREADS = 512
+MOST_WORKERS = 8
+MOST_PARALLEL = 64
 
 PathOrName = str | os.PathLike[str]
 
@@ -29,6 +35,15 @@ class LoadOptions:
     gpu_layers: int | None = None
     draft_gpu_layers: int | None = None
     chat_template: PathOrName | None = None
+    rpc: str | Sequence[str] = ()
+    max_ram: float | None = None  # in GB, as is max_vram
+    max_vram: float | None = None
+    parallel: int = 1
+
+    @property
+    def workers(self) -> list[str]:
+        listed = self.rpc.split(",") if isinstance(self.rpc, str) else self.rpc
+        return list(dict.fromkeys(filter(None, (str(endpoint).strip() for endpoint in listed))))
 
     def __post_init__(self) -> None:
         check_choice("kernel", self.kernel, KERNELS)
@@ -40,3 +55,21 @@ class LoadOptions:
         for name in "gpu_layers", "draft_gpu_layers":
             if getattr(self, name) is not None:
                 check_integer(name, getattr(self, name), -1)
+        for name in "max_ram", "max_vram":
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), 0, 100_000)
+        check_integer("parallel", self.parallel, 1, MOST_PARALLEL)
+        if (
+            not isinstance(self.rpc, Sequence)
+            or len(self.workers) > MOST_WORKERS
+            or not all(map(_is_endpoint, self.workers))
+        ):
+            raise InvalidInputError(
+                f"rpc must be up to {MOST_WORKERS} workers, each HOST:PORT with a name or an IPv4 address, "
+                f"not {reprlib.repr(self.rpc)}."
+            )
+
+
+def _is_endpoint(text: str) -> bool:
+    found = re.fullmatch(r"[\w.-]{1,253}:(\d{1,5})", text, re.ASCII)
+    return found is not None and 0 < int(found[1]) < 2**16

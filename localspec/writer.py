@@ -4,19 +4,11 @@ import codecs
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Protocol
 
 from localspec.core.job import Job
+from localspec.core.types import Tokenizer
 from localspec.events import Event, Reply, Source, Timings, Usage
 from localspec.text.stops import StopScanner
-
-
-class Tokenizer(Protocol):
-    def tokenize(self, text: str, *, is_prompt: bool = True) -> list[int]: ...
-
-    def piece(self, token: int) -> bytes: ...
-
-    def is_end(self, token: int) -> bool: ...
 
 
 class ReplyWriter:
@@ -58,7 +50,10 @@ class ReplyWriter:
             accepted=job.accepted.total(),
         )
         text = "".join(self._pieces)
-        reply = Reply(text=text, finish_reason="stop" if job.stopped else "length", usage=usage, timings=timings)
+        tokens = tuple(job.tokens[usage.prompt_tokens :])
+        reply = Reply(
+            text=text, finish_reason="stop" if job.stopped else "length", usage=usage, timings=timings, tokens=tokens
+        )
         self._events.append(Event(reply=reply))
 
     def _send(self, text: str, source: Source) -> None:

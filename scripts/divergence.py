@@ -12,13 +12,13 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from huggingface_hub import hf_hub_download
 from tqdm import tqdm
 
 import localspec
 from localspec.core.types import Feed, Logits
 from localspec.hub import catalog
-from localspec.hub.convert import SOURCE_FILES, convert
+from localspec.hub.convert import convert
+from localspec.hub.pull import cached_checkpoint
 
 TEXT_TOKENS, STEP = 512, 32
 # Chapters of the language reference that comes with Python.
@@ -42,8 +42,7 @@ def measure(entry: catalog.Entry, texts: int, folder: Path) -> dict[str, float]:
     def load(model: str | Path, kernel: str) -> localspec.Model:
         return localspec.load(model, draft=None, kernel=kernel, gpu_layers=0, ctx_size=TEXT_TOKENS)
 
-    source = [Path(hf_hub_download(entry.source, name)).parent for name in SOURCE_FILES]
-    convert(source[0], folder / "bf16.gguf", "BF16", entry.name)
+    convert(cached_checkpoint(entry.source), folder / "bf16.gguf", "BF16", entry.name)
     totals, tokens = np.zeros(2), 0
     with (
         load(folder / "bf16.gguf", "off") as original,
@@ -61,7 +60,7 @@ def measure(entry: catalog.Entry, texts: int, folder: Path) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=[entry.name for entry in catalog.entries()])
+    parser.add_argument("model", choices=[entry.name for entry in catalog.entries() if entry.source])
     parser.add_argument("--texts", type=int, default=len(TOPICS), choices=range(1, len(TOPICS) + 1))
     options = parser.parse_args()
     entry = catalog.find(options.model)

@@ -3,14 +3,13 @@ import signal
 from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download
 from hypothesis import settings
 
 import localspec
 from localspec import files
 from localspec.hub import catalog
-from localspec.hub.convert import SOURCE_FILES
 from localspec.hub.names import resolve
+from localspec.hub.pull import cached_checkpoint
 from tests.support.tiny_models import write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -33,6 +32,18 @@ def session_home(tmp_path_factory):
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("LOCALSPEC_HOME", str(tmp_path / "home"))
     return tmp_path / "home"
+
+
+@pytest.fixture
+def machine(home, tmp_path, monkeypatch):
+    """An empty user's folder and working folder, so that none of the developer's own models is found."""
+    for name in "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "OLLAMA_MODELS", "LLAMA_CACHE":
+        monkeypatch.delenv(name, raising=False)
+    for name in "HOME", "USERPROFILE", "LOCALAPPDATA":
+        monkeypatch.setenv(name, str(tmp_path / "user"))
+    (tmp_path / "work/models").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "work")
+    return tmp_path / "user"
 
 
 @pytest.fixture(scope="session")
@@ -63,9 +74,13 @@ def smol_360m():
 
 @pytest.fixture(scope="session")
 def checkpoint():
-    """The folder of SmolLM2-135M's original files."""
-    paths = [hf_hub_download(catalog.find("smollm2-135m").source, name) for name in SOURCE_FILES]
-    return Path(paths[0]).parent
+    """SmolLM2-135M's original files, by name."""
+    return cached_checkpoint(catalog.find("smollm2-135m").source)
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    return _real("distilgpt2")
 
 
 @pytest.fixture(scope="session")
@@ -77,5 +92,5 @@ def real_pair(smol_360m, smol_135m):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"smol_135m", "smol_360m", "checkpoint"} & set(item.fixturenames):
+        if {"smol_135m", "smol_360m", "checkpoint", "distilgpt2"} & set(item.fixturenames):
             item.add_marker("real")

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import localspec
-from localspec import ContextOverflowError, InvalidInputError, LocalspecError, ModelError
+from localspec import ContextOverflowError, InvalidInputError, LocalspecError
 from tests.support.contexts import needs_kernels
 from tests.support.tiny_models import write_model
 
@@ -103,16 +103,6 @@ def test_a_model_with_no_template_uses_chatml_and_says_so(tmp_path, caplog):
     with caplog.at_level(logging.WARNING), localspec.load(write_model(tmp_path / "m.gguf", template=None)) as loaded:
         assert loaded._engine.render([{"role": "user", "content": "hi"}]).startswith("<|im_start|>user")
     assert "has no chat template" in caplog.text
-
-
-def test_a_recurrent_model_runs_without_drafts_and_refuses_a_named_one(tiny, tmp_path, caplog):
-    path = write_model(tmp_path / "m.gguf", "mamba")
-    with localspec.load(path, temperature=0, max_tokens=30) as loaded:
-        first, _, again = (loaded.chat(text, draft_tokens=4) for text in ("ab ab ab", "other", "ab ab ab"))
-        assert (first.text, first.timings.drafted) == (again.text, 0)
-    assert "drafting is off" in caplog.text
-    with pytest.raises(ModelError, match="cannot be rewound"):
-        localspec.load(path, draft=tiny)
 
 
 @needs_kernels

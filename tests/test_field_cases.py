@@ -76,12 +76,7 @@ def test_01_on_stock_kernels_text_forks_only_where_rounding_can_decide(smol_135m
 
 
 def written_tokens(model, prompt, **options):
-    tokenizer, tokens = model._engine.tokenizer, []
-    with pytest.MonkeyPatch.context() as patch:
-        piece = tokenizer.piece
-        patch.setattr(tokenizer, "piece", lambda token: tokens.append(token) or piece(token))
-        model.complete(prompt, **options)
-    return tokens
+    return list(model.complete(prompt, **options).tokens)
 
 
 @pytest.mark.parametrize("accept", ["exact", "rejection"])
@@ -117,11 +112,27 @@ def test_04_a_named_draft_is_used_or_refused_with_a_reason(smol_360m, smol_135m,
         localspec.load(smol_360m, draft=tmp_path / "broken.gguf")
 
 
-def test_05_another_tokenizer_is_found_at_load(tiny, smol_135m, tmp_path):
-    with pytest.raises(localspec.ModelError, match=r"other\.gguf cannot draft .* tokenizers differ \(token 259"):
-        load(tiny, write_model(tmp_path / "other.gguf", words=("▁x", "▁y", "xy")))
-    with pytest.raises(localspec.ModelError, match=r"tokenizers differ \(262 tokens against 49,152"):
-        load(smol_135m, tiny)
+@pytest.mark.parametrize("text", ["the cat sat on the mat. ", "déjà vu à côté, ", "你好世界。", "🌍🌍"])
+def test_05_another_tokenizer_is_bridged_through_text(smol_135m, distilgpt2, text):
+    with load(smol_135m, distilgpt2, lookup=False, ctx_size=1024) as model:
+        assert model.info.is_bridged
+        repeated = like_plain(model.complete, (text * 12).strip(), 4, max_tokens=40)
+        assert repeated.text.count(text.strip()) >= 2
+        assert repeated.timings.accepted >= 20
+        options = {"temperature": 1, "seed": 1, "max_tokens": 60}
+        assert is_mixed(repeated, like_plain(model.complete, f"{text} Translated, this means:", 4, **options))
+
+
+def test_05_bridging_survives_bytes_that_are_not_text(tiny, tmp_path):
+    other = write_model(tmp_path / "other.gguf", noise=0.15, words=("▁x", "▁y", "xy"), context=256)
+    with load(tiny, other, lookup=False) as model:
+        assert model.info.is_bridged
+        assert is_mixed(like_plain(model.complete, "ab a b", 3, max_tokens=400))
+
+
+def test_06_special_tokens_may_differ(tiny, tmp_path):
+    with load(tiny, write_model(tmp_path / "m.gguf", words=("▁a",), padding=2)) as model:
+        assert not model.info.is_bridged
 
 
 @pytest.mark.parametrize("other", [{"padding": 128}, {"architecture": "qwen3"}], ids=["padded", "architecture"])
@@ -212,3 +223,43 @@ def test_16_one_bos(tmp_path, start):
 def test_16_no_bos_for_a_model_that_uses_none(tmp_path):
     with load(write_model(tmp_path / "m.gguf", add_bos=False), None) as model:
         assert BOS not in model._engine.tokenize([{"role": "user", "content": "hi"}])
+
+
+ARCHITECTURES = {
+    "sliding window": {"architecture": "gemma3"},
+    "experts": {"experts": 4},
+    "recurrent": {"architecture": "mamba"},
+    "hybrid": {"architecture": "lfm2"},
+    "hybrid with a window": {"architecture": "lfm2", "settings": {"attention.sliding_window": 24}, "weights": "f32"},
+}
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_19_20_every_kind_of_cache_rewinds_as_target_and_as_draft(tmp_path, kind):
+    target = write_model(tmp_path / "target.gguf", **ARCHITECTURES[kind])
+    with load(target, write_model(tmp_path / "draft.gguf", noise=0.1, **ARCHITECTURES[kind])) as model:
+        assert model.info.identical_to_plain or kind == "hybrid with a window"
+        for prompt in "ab " * 100, "ab " * 100 + "and a second chat", "another":
+            assert is_mixed(like_plain(model.chat, prompt, 4, max_tokens=120))
+    # A draft whose own state went wrong would stop agreeing with itself. Planted wrong guesses force it back.
+    with load(target, target, lookup=False) as model:
+        plain = model.complete("ab", max_tokens=150, draft_tokens=0)
+        guess, guesses = model._engine._model.guess, []
+
+        def sometimes_wrong(job, ahead, rival):
+            guesses.append(guess(job, ahead, rival))
+            at = len(job.tokens) - plain.usage.prompt_tokens
+            if tuple(ahead) == plain.tokens[at : at + len(ahead)]:
+                assert guesses[-1].token == plain.tokens[at + len(ahead)]
+            return guesses[-1]._replace(token=3) if len(guesses) % 7 == 3 else guesses[-1]
+
+        model._engine._model.guess = sometimes_wrong
+        assert model.complete("ab", max_tokens=150, draft_tokens=4).tokens == plain.tokens
+
+
+@pytest.mark.parametrize("architecture", ["mamba", "lfm2"])
+def test_20_a_recurrent_model_keeps_most_of_a_prompt_that_it_has_read(tmp_path, architecture):
+    with load(write_model(tmp_path / "m.gguf", architecture), None) as model:
+        first, again = (model.complete("x" * 700, max_tokens=20) for _ in range(2))
+        assert first.text == again.text
+        assert again.usage.cached_tokens >= 500

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from localspec.backend import devices
+from localspec.backend.checkpoints import Checkpoints
 from localspec.backend.header import not_a_text_generator
 from localspec.backend.model import Weights
 from localspec.backend.native import ggml, interrupts_deferred, llama, logged_errors
-from localspec.backend.placement import kernel_library
+from localspec.backend.placement import Placement, kernel_library
 from localspec.core.types import Feed, Logits, shared_prefix
 from localspec.errors import ModelError
 from localspec.kernels.library import Session
@@ -17,6 +18,10 @@ from localspec.request import MOST_DRAFT_TOKENS
 
 # The most tokens in one evaluation, which bounds the wait for a cancel. Our kernels gain nothing from more.
 _BATCH_ON_OUR_KERNELS, _BATCH_ON_STOCK = 128, 512
+
+
+def batch_size(placement: Placement, context_size: int) -> int:
+    return min(context_size, _BATCH_ON_OUR_KERNELS if placement.isa and not placement.offload else _BATCH_ON_STOCK)
 
 
 class Context:
@@ -28,8 +33,8 @@ class Context:
         self.weights, self.context_size, self.vocabulary_size = weights, size, weights.vocabulary.size
         self._cached: list[list[int]] = [[] for _ in range(sequences)]
         self._handle = self._batch = self._session = None
-        isa = weights.placement.isa
-        self.batch_size = min(size, _BATCH_ON_OUR_KERNELS if isa else _BATCH_ON_STOCK)
+        isa, offload = weights.placement.isa, weights.placement.offload
+        self.batch_size = batch_size(weights.placement, size)
         self._most_rows = min(self.batch_size, sequences * (MOST_DRAFT_TOKENS + 1))
 
         params = llama.llama_context_default_params()
@@ -38,13 +43,16 @@ class Context:
         params.n_batch = params.n_ubatch = self.batch_size
         params.n_outputs_max = self._most_rows
         params.n_threads = params.n_threads_batch = threads.size
-        params.op_offload = bool(weights.placement.gpu)
+        params.op_offload = bool(offload)
         params.type_k = params.type_v = ggml.type_ids[cache_type]
         params.no_perf = True
         if isa:
             devices.remove_blas()
             self._session = Session(kernel_library(), isa, threads.size, weights_are_mapped=True)
-            params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
+            if offload:
+                self._session.share_with_gpu()
+            else:
+                params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
             params.cb_eval = ctypes.cast(self._session.library.visit, llama.ggml_backend_sched_eval_callback)
             params.cb_eval_user_data = self._session.handle
         logged_errors()
@@ -59,6 +67,7 @@ class Context:
         if not self._memory:
             self.close()
             raise not_a_text_generator(weights.path, "an embedding model")
+        self._checkpoints = Checkpoints(self._handle) if weights.is_recurrent else None
         threads.attach_to(self._handle)
         self._batch = llama.llama_batch_init(self.batch_size, 0, 1)
 
@@ -66,13 +75,26 @@ class Context:
         """What our kernels, if they are on, could not take in the evaluations so far."""
         return self._session.left_to_ggml() if self._session else []
 
+    def matrices_on_our_kernels(self) -> int:
+        return self._session.repacked_matrices() if self._session else 0
+
+    def held(self, sequence: int) -> Sequence[int]:
+        return self._cached[sequence]
+
+    def room(self, sequence: int) -> int:
+        return self.context_size - sum(map(len, self._cached)) + len(self._cached[sequence])
+
     def rewind(self, sequence: int, tokens: Sequence[int]) -> int:
         cached = self._cached[sequence]
         keep = min(shared_prefix(cached, tokens), max(len(tokens) - 1, 0))
+        if self._checkpoints and keep < len(cached):
+            keep = self._checkpoints.restore(sequence, keep)
         # Cells are removed even when none should be there: Ctrl-C can fall between a decode and its record.
         if not self._can_resume_at(sequence, keep) or not llama.llama_memory_seq_rm(self._memory, sequence, keep, -1):
             keep = 0
             llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+        if self._checkpoints:
+            self._checkpoints.forget(sequence, keep)
         del cached[keep:]
         return keep
 
@@ -83,8 +105,10 @@ class Context:
         ids, positions, wanted, sequence_counts, sequence_ids = (
             batch.token, batch.pos, batch.logits, batch.n_seq_id, batch.seq_id,
         )  # fmt: skip
-        for sequence, tokens, rows in feeds:
-            start = len(self._cached[sequence])
+        for feed in feeds:
+            sequence, tokens, rows, start = feed.sequence, feed.tokens, feed.rows, len(self._cached[feed.sequence])
+            if self._checkpoints:
+                self._checkpoints.save_before(feed, start)
             for offset, token in enumerate(tokens):
                 ids[count], positions[count], wanted[count] = token, start + offset, offset >= len(tokens) - rows
                 sequence_counts[count], sequence_ids[count][0] = 1, sequence
@@ -115,7 +139,7 @@ class Context:
 
     def _can_resume_at(self, sequence: int, position: int) -> bool:
         """A sliding window's older cells may have been reused, and llama.cpp would not say so."""
-        window = self.weights.sliding_window
+        window = 0 if self._checkpoints else self.weights.sliding_window  # a checkpoint holds its own window
         return not window or llama.llama_memory_seq_pos_min(self._memory, sequence) <= max(0, position - window + 1)
 
     def _check(self, feeds: Sequence[Feed]) -> None:

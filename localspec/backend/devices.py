@@ -1,11 +1,14 @@
-"""The hardware: GPUs, cores, and the threads that run on them."""
+"""The hardware: GPUs, memory, cores, and the threads that run on them."""
 
 import ctypes
 import math
 import os
 import platform
 import re
+import shutil
+import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -13,10 +16,41 @@ import psutil
 from localspec.backend.native import ggml, llama
 
 # enum ggml_backend_dev_type
-_GPU, _INTEGRATED_GPU, _ACCELERATOR = 1, 2, 3
+_CPU, _GPU, _INTEGRATED_GPU, _ACCELERATOR = 0, 1, 2, 3
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
 # A quota and its period, in control groups of version 2 and of version 1.
 _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+# A memory limit, the statistics, and their entry for memory in use that cannot be reclaimed. Likewise for each version.
+_MEMORY_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Device:
+    """Something that layers can be offloaded to: a GPU, or a device of an RPC worker."""
+
+    name: str
+    description: str
+    free_bytes: int
+    shares_ram: bool = False
+    is_remote: bool = False
+    handle: int = 0
+
+    @classmethod
+    def behind(cls, handle: int, *, is_remote: bool = False) -> "Device":
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        ggml.backend_dev_memory(handle, ctypes.byref(free), ctypes.byref(total))
+        is_unified = ggml.backend_dev_type(handle) == _INTEGRATED_GPU or _is_apple_silicon()
+        return cls(
+            name=ggml.backend_dev_name(handle).decode(errors="replace"),
+            description=ggml.backend_dev_description(handle).decode(errors="replace"),
+            free_bytes=free.value,
+            shares_ram=is_unified and not is_remote,
+            is_remote=is_remote,
+            handle=handle,
+        )
 
 
 def _devices(*kinds: int) -> list[int]:
@@ -24,9 +58,61 @@ def _devices(*kinds: int) -> list[int]:
     return [device for device in found if ggml.backend_dev_type(device) in kinds]
 
 
-def gpu_name() -> str | None:
-    gpus = _devices(_GPU, _INTEGRATED_GPU)
-    return ggml.backend_dev_description(gpus[0]).decode(errors="replace") if gpus else None
+def gpus() -> list[Device]:
+    """Those of one backend, since two backends can see the same card. Integrated ones count if they are alone."""
+    found = _devices(_GPU) or _devices(_INTEGRATED_GPU)
+    backend_of = ggml.backend_dev_backend_reg
+    return [Device.behind(handle) for handle in found if backend_of(handle) == backend_of(found[0])]
+
+
+def cpu() -> Device:
+    return Device.behind(_devices(_CPU)[0])
+
+
+def unused_gpu() -> str | None:
+    """Why a GPU that this machine has is out of llama.cpp's reach, and the command that mends it."""
+    if _devices(_GPU, _INTEGRATED_GPU):
+        return None
+    if _is_apple_silicon():
+        return f"This Mac's GPU is unused: llama.cpp was built without Metal. {rebuild_advice('-DGGML_METAL=ON')}"
+    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    if ggml.backend_reg_by_name(b"CUDA"):
+        return "The NVIDIA GPU is unused: CUDA finds no device. Check the driver with nvidia-smi."
+    return (
+        "The NVIDIA GPU is unused: llama.cpp was built without CUDA. With the CUDA toolkit installed: "
+        + _rebuild_command("-DGGML_CUDA=ON")
+    )
+
+
+def rebuild_advice(*flags: str) -> str:
+    return f"Rebuild it with: {_rebuild_command(*flags)}"
+
+
+def _rebuild_command(*flags: str) -> str:
+    arguments = " ".join(["-DLLAVA_BUILD=OFF", "-DGGML_RPC=ON", *flags])
+    install = (
+        f'"{sys.executable}" -m pip install --force-reinstall --no-deps --no-cache-dir '
+        f"--no-binary llama-cpp-python llama-cpp-python=={llama.__version__}"
+    )
+    return f'$env:CMAKE_ARGS="{arguments}"; & {install}' if os.name == "nt" else f'CMAKE_ARGS="{arguments}" {install}'
+
+
+def _is_apple_silicon() -> bool:
+    return platform.system() == "Darwin" and platform.machine() == "arm64"
+
+
+def free_ram() -> tuple[int, int]:
+    """What can be used without swapping, and with it. Container limits count."""
+    memory = psutil.virtual_memory()
+    # macOS compresses other programs' memory and grows its swap on demand.
+    free, most = memory.available, memory.total if psutil.MACOS else memory.available + psutil.swap_memory().free
+    for limit, statistics, entry in _MEMORY_FILES:
+        with suppress(OSError, ValueError, KeyError):  # no container limit
+            used = dict(line.split() for line in (_CONTROL_GROUPS / statistics).read_text().splitlines())[entry]
+            left = int((_CONTROL_GROUPS / limit).read_text()) - int(used)
+            free, most = min(free, left), min(most, left)
+    return free, most
 
 
 def remove_blas() -> None:

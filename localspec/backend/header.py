@@ -3,16 +3,20 @@
 The gguf package's reader is not used here: it takes seconds on a large vocabulary and trusts the file's counts.
 """
 
+import functools
 import math
 import mmap
+import os
 import re
 import struct
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, LlamaFileType
 
 from localspec.errors import ModelError
 from localspec.files import reason
@@ -22,46 +26,131 @@ _MOST_ENTRIES = 1 << 16
 _MOST_STRINGS = 1 << 23
 _MOST_LAYERS, _MOST_EXPERTS = 512, 1024
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
+_TYPE_NAMES = {int(kind): kind.name.lower() for kind in GGMLQuantizationType}
+_FILE_TYPES = {int(kind): kind.name.partition("_")[2] for kind in LlamaFileType if "_" in kind.name}
+_DRAFT_HEADS = ("eagle3", "dflash", "gemma4-assistant")
+_LENGTH_AT = struct.Struct("<Q").unpack_from
 _FETCH_AGAIN = "Download it again."
+SPLIT_PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
+
+
+class Tensor(NamedTuple):
+    shape: tuple[int, ...]  # the row's length first
+    type_name: str  # ggml's, in lower case
+    size: int
+
+
+class _Array(NamedTuple):
+    kind: int
+    length: int
+    offset: int
 
 
 @dataclass(frozen=True)
 class Header:
     path: Path
-    metadata: dict[str, Any]  # without the arrays
-    bytes_by_type: Counter[str]  # of the weight matrices, by ggml's type name in lower case
+    metadata: dict[str, Any]  # an array is only located, not read
+    tensors: dict[str, Tensor]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    @functools.cached_property
+    def bytes_by_type(self) -> Counter[str]:
+        """Of the weight matrices."""
+        sizes: Counter[str] = Counter()
+        for shape, type_name, size in self.tensors.values():
+            if len(shape) > 1:
+                sizes[type_name] += size or math.prod(shape)
+        return sizes
 
     @property
     def weight_bytes(self) -> int:
         return self.bytes_by_type.total()
 
-
-def read_header(path: Path) -> Header:
-    """The header of a text generator's file, all parts of which are whole."""
-    header = _read_file(path)
-    if part := _PART.search(path.name):
-        first, *rest = (
-            path.with_name(f"{path.name[: part.start()]}-{number:05}-of-{part[2]}{part[3]}")
-            for number in range(1, max(int(part[2]), 1) + 1)
+    @property
+    def quantization(self) -> str:
+        return _FILE_TYPES.get(self.metadata.get("general.file_type", -1)) or (
+            self.bytes_by_type.most_common(1)[0][0].upper()
         )
-        if path != first:
-            raise ModelError(f"{path} is a later part of a split model. Name the first part, {first.name}.")
-        for other in rest:
-            header.bytes_by_type.update(_read_file(other).bytes_by_type)
+
+    @property
+    def vocabulary_size(self) -> int:
+        tokens = self.metadata.get("tokenizer.ggml.tokens")
+        return tokens.length if isinstance(tokens, _Array) else 0
+
+    def number(self, key: str, default: int = 0) -> int:
+        """One of the architecture's own settings, if it is a single whole number."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return value if isinstance(value, int) and value >= 0 else default
+
+    def array(self, key: str) -> list[Any]:
+        """Reads it from the file. Strings come as bytes."""
+        found = self.metadata.get(key)
+        if not isinstance(found, _Array):
+            return []
+        with _mapped(self.path) as data:
+            if found.kind != GGUFValueType.STRING:
+                return list(struct.unpack_from(f"<{found.length}{_SCALARS[found.kind]}", data, found.offset))
+            strings, end = [], found.offset
+            for _ in range(found.length):
+                start = end + 8
+                end = start + _LENGTH_AT(data, end)[0]
+                strings.append(data[start:end])
+            return strings
+
+
+def parts_of(path: Path) -> list[Path]:
+    """Every file of a model, which is more than one if it is split."""
+    part = SPLIT_PART.search(path.name)
+    if not part:
+        return [path]
+    numbers = range(1, max(int(part[2]), 1) + 1)
+    return [path.with_name(f"{path.name[: part.start()]}-{number:05}-of-{part[2]}{part[3]}") for number in numbers]
+
+
+def read_header(path: Path, *, skim: bool = False) -> Header:
+    """The header of a text generator's file, all parts of which are whole.
+
+    `skim` jumps over the vocabulary, which is far quicker and can miss damage inside it.
+    """
+    header, (first, *rest) = _read_file(path, skim), parts_of(path)
+    if path != first:
+        raise ModelError(f"{path} is a later part of a split model. Name the first part, {first.name}.")
+    for other in rest:
+        header.tensors.update(_read_file(other, skim).tensors)
     _check_is_text_generator(header)
     _check_sizes(header)
     return header
 
 
-def _read_file(path: Path) -> Header:
+def problem_of(path: Path, error: ModelError) -> str:
+    """The cause alone, without the path and the advice."""
+    cause = str(error).rpartition(". ")[0] or str(error)
+    if cause.startswith(f"{path} "):
+        return "it " + cause.removeprefix(f"{path} ").replace("is not a text generator: it ", "")
+    return cause.replace(f"{path.parent}{os.sep}", "").replace("Cannot", "cannot", 1)
+
+
+def _read_file(path: Path, skim: bool) -> Header:
+    if skim:
+        # The jump may have been wrong, so only a full read may blame the file.
+        with suppress(ModelError), _mapped(path) as data:
+            return _Parser(path, data, skim).parse()
+    with _mapped(path) as data:
+        return _Parser(path, data, False).parse()
+
+
+@contextmanager
+def _mapped(path: Path) -> Iterator[mmap.mmap]:
     try:
         if path.is_dir():
             raise ModelError(f"{path} is a folder. Name a .gguf file.")
         if path.stat().st_size == 0:
             raise ModelError(f"{path} is empty. {_FETCH_AGAIN}")
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            return _Parser(path, data).parse()
+            yield data
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {reason(error)}. Check the path.") from error
     except (struct.error, OverflowError) as error:
@@ -69,8 +158,8 @@ def _read_file(path: Path) -> Header:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path, self._data, self._at = path, data, 4
+    def __init__(self, path: Path, data: mmap.mmap, skim: bool) -> None:
+        self._path, self._data, self._skim, self._at = path, data, skim, 4
 
     def parse(self) -> Header:
         if self._data[:4] != b"GGUF":
@@ -80,29 +169,27 @@ class _Parser:
             raise ModelError(f"{self._path} is too new: GGUF version {version}. Upgrade localspec.")
         if version < 2:
             raise ModelError(f"{self._path} is too old: GGUF version {version}. Download a current file.")
-        tensors, entries = self._count(_MOST_ENTRIES), self._count(_MOST_ENTRIES)
+        count, entries = self._count(_MOST_ENTRIES), self._count(_MOST_ENTRIES)
         metadata = {self._string(): self._value() for _ in range(entries)}
-        sizes: Counter[str] = Counter()
-        data_bytes = max((self._tensor(sizes) for _ in range(tensors)), default=0)
+        tensors: dict[str, Tensor] = {}
+        data_bytes = max((self._tensor(tensors) for _ in range(count)), default=0)
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise self._damaged("its alignment is not valid")
         needed = self._at + -self._at % alignment + data_bytes
-        if tensors and needed > len(self._data):
+        if count and needed > len(self._data):
             raise ModelError(f"{self._path} is truncated: {len(self._data):,} of {needed:,} bytes. {_FETCH_AGAIN}")
-        return Header(self._path, metadata, sizes)
+        return Header(self._path, metadata, tensors)
 
-    def _tensor(self, sizes: Counter[str]) -> int:
-        """Counts the next tensor in `sizes` and returns where its data ends."""
-        self._string()
-        shape = [self._scalar("Q") for _ in range(self._count(4, "I"))]
-        type_id, offset = self._scalar("I"), self._scalar("Q")
+    def _tensor(self, tensors: dict[str, Tensor]) -> int:
+        """Adds the next tensor to `tensors` and returns where its data ends."""
+        name, axes = self._string(), self._count(4, "I")
+        *shape, type_id, offset = struct.unpack_from(f"<{axes}QIQ", self._data, self._at)
+        self._at += 8 * axes + 12
         # llama.cpp may know types that the gguf package does not; it then checks their size itself.
         block, block_bytes = GGML_QUANT_SIZES.get(type_id, (1, 0))
-        size = math.prod(shape) // block * block_bytes
-        if len(shape) > 1:
-            sizes[GGMLQuantizationType(type_id).name.lower() if block_bytes else "other"] += size or math.prod(shape)
-        return int(offset + size)
+        tensors[name] = Tensor(tuple(shape), _TYPE_NAMES.get(type_id, "other"), math.prod(shape) // block * block_bytes)
+        return int(offset + tensors[name].size)
 
     def _value(self) -> Any:
         kind = self._scalar("I")
@@ -111,16 +198,25 @@ class _Parser:
         if kind != GGUFValueType.ARRAY:
             return self._scalar(self._format(kind))
         kind = self._scalar("I")
+        found = _Array(
+            kind, self._count(_MOST_STRINGS) if kind == GGUFValueType.STRING else self._scalar("Q"), self._at
+        )
         if kind == GGUFValueType.STRING:
-            count, length_at = self._count(_MOST_STRINGS), struct.Struct("<Q").unpack_from
-            data, at = self._data, self._at
-            for _ in range(count):
-                at += 8 + length_at(data, at)[0]
-            self._at = at
+            self._at = self._end_of_strings(found.length)
         else:
-            size = self._scalar("Q") * struct.calcsize(self._format(kind))
-            self._at += size
-        return None
+            self._at += found.length * struct.calcsize(self._format(kind))
+        return found
+
+    def _end_of_strings(self, count: int) -> int:
+        data, at = self._data, self._at
+        if self._skim and count > 1000:
+            # A vocabulary is nearly always followed by another of the tokenizer's keys, after that key's length.
+            key_at = data.find(b"tokenizer.ggml.", at + 9 * count, at + 64 * count)
+            if key_at >= 0:
+                return key_at - 8
+        for _ in range(count):
+            at += 8 + _LENGTH_AT(data, at)[0]
+        return at
 
     def _format(self, kind: int) -> str:
         if kind not in _SCALARS:
@@ -161,6 +257,10 @@ def _check_is_text_generator(header: Header) -> None:
         kind = f"an {metadata['general.type']} file"
     elif metadata.get(f"{architecture}.attention.causal") is False or metadata.get(f"{architecture}.pooling_type"):
         kind = "an embedding or other non-causal model"
+    elif architecture in _DRAFT_HEADS or (
+        header.number("nextn_predict_layers") and not any(name.startswith("blk.0.") for name in header.tensors)
+    ):
+        kind = "a draft head, which cannot run without its model's hidden states"
     elif not architecture or metadata.get("tokenizer.ggml.model") in (None, "none", "no_vocab"):
         kind = "a file with no tokenizer"
     elif not header.weight_bytes:
@@ -179,7 +279,9 @@ def _check_sizes(header: Header) -> None:
     problem = None
     if layers not in range(1, _MOST_LAYERS + 1):
         problem = f"it has {layers} layers"
-    elif experts not in range(_MOST_EXPERTS + 1) or used not in (None, *range(min(experts, 1), int(experts) + 1)):
+    elif experts not in range(_MOST_EXPERTS + 1) or not (
+        isinstance(used, _Array) or used in range(min(experts, 1), int(experts) + 1)
+    ):
         problem = f"it uses {used} of {experts} experts"
     elif setting("rope.scaling.type", "none") not in ("none", "linear", "yarn", "longrope"):
         problem = f"its rope scaling is {setting('rope.scaling.type', '')!r}"

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from dataclasses import replace
 
 from localspec.backend.header import Header, not_a_text_generator
 from localspec.backend.native import interrupts_deferred, llama, logged_errors
@@ -9,7 +10,6 @@ from localspec.backend.placement import Placement
 from localspec.backend.vocabulary import Vocabulary
 from localspec.errors import ModelError
 
-_NO_DEVICES = (ctypes.c_void_p * 1)()
 _SIGNS_OF_A_NEWER_FILE = ("unknown model architecture", "unknown pre-tokenizer", "invalid ggml type")
 
 
@@ -18,12 +18,17 @@ class Weights:
         self.header, self.path, self.placement = header, header.path, placement
         params = llama.llama_model_default_params()
         params.n_gpu_layers = placement.gpu_layers
-        if not placement.gpu:
-            params.devices = ctypes.addressof(_NO_DEVICES)
+        # Kept, since llama.cpp holds on to its parameters. The list of devices ends in a null.
+        self._devices = (ctypes.c_void_p * (len(placement.offload) + 1))(*(at.handle for at, _ in placement.offload))
+        self._split = (ctypes.c_float * llama.llama_max_devices())(*(layers for _, layers in placement.offload))
+        params.devices, params.tensor_split = ctypes.addressof(self._devices), self._split
         if placement.isa:
             # Our kernels read the file's own layout, and drop its pages once they have repacked them.
             params.use_extra_bufts = False
             params.load_mode = llama.LLAMA_LOAD_MODE_MMAP
+        elif not placement.offload:
+            # llama.cpp would keep a mapped file's pages beside its own repacked copy.
+            params.load_mode = llama.LLAMA_LOAD_MODE_NONE
         logged_errors()
         with interrupts_deferred():
             self.handle = llama.llama_model_load_from_file(os.fsencode(self.path), params)
@@ -35,7 +40,12 @@ class Weights:
         self.vocabulary = Vocabulary(llama.llama_model_get_vocab(self.handle))
         self.trained_context: int = llama.llama_model_n_ctx_train(self.handle)
         self.sliding_window: int = llama.llama_model_n_swa(self.handle)
-        self.can_rewind = not (llama.llama_model_is_recurrent(self.handle) or llama.llama_model_is_hybrid(self.handle))
+        self.is_recurrent = bool(
+            llama.llama_model_is_recurrent(self.handle) or llama.llama_model_is_hybrid(self.handle)
+        )
+        if self.is_recurrent and self.sliding_window and placement.isa:
+            # Its checkpoints copy cache cells, which our layout does not allow.
+            self.placement = replace(placement, isa=None, why_not_our_kernels="ours cannot checkpoint a sliding window")
 
     @property
     def chat_template(self) -> str | None:

@@ -1,9 +1,10 @@
 """Decides, before a model loads, where it runs and on whose kernels."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from localspec.backend import devices
+from localspec.backend.devices import Device
 from localspec.backend.header import Header
 from localspec.backend.native import ggml
 from localspec.errors import InvalidInputError
@@ -14,12 +15,27 @@ from localspec.kernels.library import KernelsUnavailableError, Library, built_li
 _LEAST_COVERED_SHARE = 0.5
 
 
+# The last layers of a model, in order, by device. The output counts as a layer, as in llama.cpp.
+Offload = Sequence[tuple[Device, int]]
+
+
 @dataclass(frozen=True)
 class Placement:
-    gpu_layers: int = 0  # -1 for all
-    gpu: str | None = None
+    offload: Offload = ()
     isa: str | None = None
     why_not_our_kernels: str = ""
+
+    @property
+    def gpu_layers(self) -> int:
+        return sum(layers for _, layers in self.offload)
+
+    @property
+    def gpu(self) -> str | None:
+        return " and ".join(dict.fromkeys(device.description for device, _ in self.offload)) or None
+
+
+def layer_count(header: Header) -> int:
+    return header.number("block_count") + 1
 
 
 @functools.cache
@@ -39,17 +55,14 @@ def runnable_instruction_sets() -> list[str]:
         return []
 
 
-def place(header: Header, kernel: str, gpu_layers: int | None) -> Placement:
+def place(header: Header, kernel: str, offload: Offload = ()) -> Placement:
     named = kernel not in ("auto", "off")
-    gpu = devices.gpu_name()
-    if gpu_layers is None:
-        gpu_layers = 0 if named else -1
-    if gpu and gpu_layers:
+    if Placement(offload).gpu_layers >= layer_count(header):
         if named:
-            raise InvalidInputError(f"The {kernel} kernels run on the CPU alone. Drop --kernel or --gpu-layers.")
-        return Placement(gpu_layers, gpu, why_not_our_kernels="the model is on the GPU")
+            raise InvalidInputError(f"The {kernel} kernels run on the CPU alone. Drop --kernel, or lower --gpu-layers.")
+        return Placement(offload, why_not_our_kernels="the model is on the GPU")
     if kernel == "off":
-        return Placement(why_not_our_kernels="ours are turned off")
+        return Placement(offload, why_not_our_kernels="ours are turned off")
     try:
         isa = _instruction_set(kernel)
         covered = sum(header.bytes_by_type[name.lower()] for name in kernel_library().formats)
@@ -58,5 +71,5 @@ def place(header: Header, kernel: str, gpu_layers: int | None) -> Placement:
     except KernelsUnavailableError as error:
         if named:
             raise InvalidInputError(f"The {kernel} kernels cannot run: {error}. Use --kernel auto.") from error
-        return Placement(why_not_our_kernels=f"ours cannot be used: {error}")
-    return Placement(isa=isa)
+        return Placement(offload, why_not_our_kernels=f"ours cannot be used: {error}")
+    return Placement(offload, isa)

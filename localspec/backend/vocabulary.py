@@ -1,12 +1,14 @@
 """A model's tokenizer."""
 
 import ctypes
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
-from localspec.backend.native import llama
-
-# Drafts may pad their vocabulary differently, and name their first few special tokens differently.
-_MOST_PADDING = 256
-_FIRST_COMPARED_TOKEN = 5
+from localspec.backend.native import interrupts_deferred, llama, logged_errors
+from localspec.errors import ModelError
 
 
 class Vocabulary:
@@ -44,16 +46,26 @@ class Vocabulary:
     def is_end(self, token: int) -> bool:
         return bool(llama.llama_vocab_is_eog(self._handle, token))
 
-    def difference_from(self, other: "Vocabulary") -> str | None:
-        """Why the two cannot share token ids, if they cannot."""
-        if abs(self.size - other.size) > _MOST_PADDING:
-            return f"{self.size:,} tokens against {other.size:,}"
-        text_of = llama.llama_vocab_get_text
-        for token in range(_FIRST_COMPARED_TOKEN, min(self.size, other.size)):
-            ours, theirs = text_of(self._handle, token), text_of(other._handle, token)
-            if ours != theirs and self.piece(token) + other.piece(token):
-                return f"token {token} is {ours.decode(errors='replace')!r} against {theirs.decode(errors='replace')!r}"
-        return None
+    @functools.cached_property
+    def pieces(self) -> list[bytes]:
+        """Every token's `piece`, with control tokens spelled out."""
+        return [self.piece(token, special=True) for token in range(self.size)]
 
     def _special_text(self, token: int) -> str:
         return self.piece(token, special=True).decode(errors="replace") if 0 <= token < self.size else ""
+
+
+@contextmanager
+def vocabulary_of(path: Path) -> Iterator[Vocabulary]:
+    """Loads a file's tokenizer without its weights."""
+    params = llama.llama_model_default_params()
+    params.vocab_only = True
+    logged_errors()
+    with interrupts_deferred():
+        handle = llama.llama_model_load_from_file(os.fsencode(path), params)
+    if not handle:
+        raise ModelError(f"llama.cpp cannot load the tokenizer ({logged_errors()})")
+    try:
+        yield Vocabulary(llama.llama_model_get_vocab(handle))
+    finally:
+        llama.llama_model_free(handle)

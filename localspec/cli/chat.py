@@ -31,7 +31,7 @@ def chat(
 ) -> None:
     """Chat with a model, or answer one prompt.
 
-    MODEL is a .gguf file or a catalog name; without it, SmolLM2-1.7B and its draft are used.
+    MODEL is a .gguf file, a name from `list`, or org/repo[:QUANT]; without it, SmolLM2-1.7B and its draft are used.
     """
     if prediction is not None:
         values["prediction"] = files.read_text(files.expand(prediction))

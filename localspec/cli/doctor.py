@@ -1,6 +1,7 @@
 """`localspec doctor`."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -8,28 +9,39 @@ import click
 from localspec.api import Model
 from localspec.cli.model_options import loading_options, split_options
 from localspec.cli.terminal_text import printable
+from localspec.files import size_text
 
 
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print one object.")
 @loading_options
 def doctor(as_json: bool, **values: Any) -> None:
-    """Say which kernels run a model, and whether its text is sure to be plain decoding's.
+    """Say where a model runs, on which kernels, and whether its text is sure to be plain decoding's.
 
-    MODEL is a .gguf file or a catalog name; without it, SmolLM2-1.7B and its draft are used.
+    MODEL is a .gguf file, a name from `list`, or org/repo[:QUANT]; without it, SmolLM2-1.7B and its draft are used.
     """
-    with Model(*split_options(values)) as model:
-        info = model.info
+    options, settings = split_options(values)
 
-    from localspec.backend.devices import cpu_name
+    from localspec.backend import devices, rpc
     from localspec.backend.placement import runnable_instruction_sets
 
+    found = [device for endpoint in options.workers for device in rpc.connect(endpoint)] + devices.gpus()
+    free_ram = devices.free_ram()[0]
+    with Model(options, settings) as model:
+        info = model.info
     report = {
         "model": str(info.path),
         "draft": info.draft_path and str(info.draft_path),
-        "cpu": cpu_name(),
+        "cpu": devices.cpu_name(),
         "threads": info.threads,
         "gpu": info.gpu,
+        "devices": [{"name": at.name, "description": at.description, "free_bytes": at.free_bytes} for at in found],
+        "unused_gpu": devices.unused_gpu(),
+        "free_ram_bytes": free_ram,
+        "estimated_bytes": info.estimated_bytes,
+        "context_size": info.context_size,
+        "layers": info.layers,
+        "draft_layers": info.draft_layers,
         "available_kernels": runnable_instruction_sets(),
         "kernel": info.kernel,
         "fallbacks": list(info.fallbacks),
@@ -40,12 +52,19 @@ def doctor(as_json: bool, **values: Any) -> None:
 
 
 def _as_text(report: dict[str, Any]) -> str:
+    def listed(counts: dict[str, int], text: Callable[[int], str] = str) -> str:
+        return ", ".join(f"{text(count)} on {place}".replace("on RAM", "of RAM") for place, count in counts.items())
+
+    devices = [f"{at['name']} ({at['description']}, {size_text(at['free_bytes'])} free)" for at in report["devices"]]
     active, caveat = report["kernel"], report["rounding_caveat"]
     rows = {
         "Model": report["model"],
         "Draft": report["draft"] or "none",
-        "CPU": f"{report['cpu']}, {report['threads']} threads",
-        "GPU": report["gpu"] or "none in use",
+        "CPU": f"{report['cpu']}, {report['threads']} threads, {size_text(report['free_ram_bytes'])} of RAM free",
+        "GPU": ", ".join(devices) or report["unused_gpu"] or "none found",
+        "Layers": listed(report["layers"]),
+        "Draft's layers": listed(report["draft_layers"]) or "none",
+        "Memory needed": f"{listed(report['estimated_bytes'], size_text)}, for {report['context_size']:,} tokens",
         "Kernels available": ", ".join(report["available_kernels"]) or "none",
         "Kernels active": active or "llama.cpp's own",
         "Left to llama.cpp": (", ".join(report["fallbacks"]) or "no product or attention") if active else "everything",

@@ -10,13 +10,19 @@ import click
 from localspec import __version__, files
 from localspec.cli.chat import chat
 from localspec.cli.doctor import doctor
-from localspec.cli.pull import pull
+from localspec.cli.list_models import list_models
+from localspec.cli.pair import pair
+from localspec.cli.pull import pull, rm
 from localspec.cli.serve import serve
 from localspec.cli.terminal_text import printable
+from localspec.cli.worker import worker
 from localspec.errors import InvalidInputError, LocalspecError
 
 
-@click.group(commands=[chat, serve, pull, doctor], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[chat, serve, list_models, pull, rm, pair, doctor, worker],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(__version__, message="localspec %(version)s")
 def cli() -> None:
     """Run a GGUF model faster, with the same output: a small model drafts and the large one verifies."""

@@ -40,7 +40,7 @@ _LOADING_OPTIONS = (
         "--draft",
         default="auto",
         metavar="auto|none|MODEL",
-        help="The draft model. auto (default) takes the catalog's, if the model has one.",
+        help="The draft model. auto (default) takes the catalog's, or the best on disk.",
     ),
     click.option("--lookup/--no-lookup", default=True, help="Draft from text seen before. On by default."),
     click.option(
@@ -55,7 +55,8 @@ _LOADING_OPTIONS = (
         "--ctx-size",
         type=int,
         metavar="N",
-        help=f"Tokens of prompt and reply. Default: the trained context, at most {LARGEST_DEFAULT_CONTEXT:,}.",
+        help=f"Tokens of prompt and reply. Default: the trained context, at most {LARGEST_DEFAULT_CONTEXT:,}, "
+        "or less to fit in memory.",
     ),
     click.option(
         "--cache-type",
@@ -63,8 +64,11 @@ _LOADING_OPTIONS = (
         default="f16",
         help="The model's KV cache: f16 (default), or q8_0 for about half the memory at a little accuracy.",
     ),
-    click.option("--gpu-layers", type=int, metavar="N", help="Layers on the GPU. Default: all, if there is one."),
+    click.option("--gpu-layers", type=int, metavar="N", help="Layers on the GPU. Default: as many as fit; -1 for all."),
     click.option("--draft-gpu-layers", type=int, metavar="N", help="The same for the draft."),
+    click.option("--rpc", default="", metavar="HOST:PORT,...", help="Spread the model over these workers too."),
+    click.option("--max-ram", type=float, metavar="GB", help="The RAM to plan for. Default: what is free."),
+    click.option("--max-vram", type=float, metavar="GB", help="The same for each GPU or worker."),
     click.option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the model's."),
 )
 _REQUEST_OPTIONS = (
@@ -132,11 +136,13 @@ def split_options(values: dict[str, Any]) -> tuple[LoadOptions, Settings]:
 
 def announce(info: ModelInfo, settings: Settings) -> None:
     """The start-up line: what runs where, and whether the text is sure to be plain decoding's."""
-    drafters = [*([info.draft_path.stem] if info.draft_path else []), *(["lookup"] if info.lookup else [])]
+    drafters = [f"{info.draft_name}{' (bridged through text)' * info.is_bridged}"] if info.draft_name else []
+    drafters += ["lookup"] if info.lookup else []
     drafting = f"drafts from {' and '.join(drafters)}" if drafters and settings.draft_tokens != 0 else "no drafting"
-    hardware = info.gpu or f"{info.threads} thread{'s' * (info.threads > 1)}"
-    if info.kernel:
-        hardware = f"{info.kernel} kernels, {hardware}"
+    total, on_cpu = sum(info.layers.values()), info.layers.get("CPU", 0)
+    places = [f"{total - on_cpu} of {total} layers on {info.gpu}"] if info.gpu else []
+    places += [f"{info.kernel} kernels"] if info.kernel else []
+    hardware = ", ".join([*places, *([f"{info.threads} thread{'s' * (info.threads > 1)}"] if on_cpu else [])])
     if info.rounding_caveat:
         promise = f"{info.rounding_caveat}, so batch rounding can change the wording"
     else:

@@ -1,17 +1,29 @@
-"""`localspec pull`."""
+"""`localspec pull` and `localspec rm`."""
 
 import click
+
+from localspec.cli.terminal_text import printable
+from localspec.options import LoadOptions
 
 
 @click.command()
 @click.argument("name")
 def pull(name: str) -> None:
-    """Download a catalog model and its draft, and print their paths.
+    """Download a model, and print its path.
 
-    NAME is smollm2, smollm2-360m, smollm2-135m or smollm2-135m-q4.
+    NAME is org/repo[:QUANT], a hub URL, or a name from `list --catalog`, which brings its draft too.
     """
-    from localspec.hub.names import resolve, resolve_draft
+    from localspec.hub.pair import model_files
 
-    target = resolve(name)
-    for path in filter(None, (target, resolve_draft("auto", name, target))):
-        click.echo(path)
+    for path in filter(None, model_files(LoadOptions(model=name))):
+        click.echo(printable(str(path)))
+
+
+@click.command()
+@click.argument("name")
+def rm(name: str) -> None:
+    """Delete a model that localspec downloaded, or an unfinished download."""
+    from localspec.hub.remove import remove
+
+    for path in remove(name):
+        click.echo(printable(f"Deleted {path}"))

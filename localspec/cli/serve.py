@@ -17,8 +17,8 @@ from localspec.cli.model_options import announce, model_options, split_options
 def serve(host: str, port: int, **values: Any) -> None:
     """Serve a model over OpenAI's chat API.
 
-    MODEL is a .gguf file or a catalog name; without it, SmolLM2-1.7B and its draft are used. The sampling options
-    are defaults, which a request can override.
+    MODEL is a .gguf file, a name from `list`, or org/repo[:QUANT]; without it, SmolLM2-1.7B and its draft are used.
+    The sampling options are defaults, which a request can override.
     """
     options, settings = split_options(values)
 

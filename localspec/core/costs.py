@@ -23,7 +23,9 @@ _LARGEST_SURPRISE = 0.35
 class CostCurve:
     """A Kalman filter over the curve's coefficients. Load moves them all together, so it learns that fastest."""
 
-    def __init__(self, one_token_seconds: float, slopes: tuple[float, ...]) -> None:
+    def __init__(self, one_token_seconds: float, slopes: tuple[float, ...], *, replays: bool = False) -> None:
+        """`replays` is for a model that rewinds to a checkpoint, and so reads most accepted guesses twice."""
+        self._readings = 2 if replays else 1
         self._shape = np.array([1, *slopes, 0.1, 0.03])
         self._coefficients = one_token_seconds * self._shape
         spread = one_token_seconds * np.array([0.1, *[0.08] * len(slopes), 0.1, 0.02])
@@ -49,7 +51,7 @@ class CostCurve:
         """
         at = _KNOTS.searchsorted(width, "right")
         slope = max(self._coefficients[at] + self._tilt * self._covariance[at, at] ** 0.5, 0)
-        return float(slope + self._coefficients[-1] * context / _CONTEXT_UNIT)
+        return self._readings * float(slope + self._coefficients[-1] * context / _CONTEXT_UNIT)
 
     def observe(self, width: int, context: int, seconds: float) -> None:
         if not self._learns:

@@ -36,7 +36,7 @@ def _prepare(job: Job, room: int) -> tuple[Feed, Draft]:
     # The target adds a token of its own, so a draft never needs to reach the limit or the context's end.
     draft = job.drafter.draft(job, min(MOST_DRAFT_TOKENS, room - 1, job.remaining - 1))
     job.drafted.update(guess.source for guess in draft.guesses)
-    return Feed(job.sequence, pending + draft.tokens, rows=1 + len(draft.tokens)), draft
+    return Feed(job.sequence, pending + draft.tokens, 1 + len(draft.tokens), len(draft.tokens)), draft
 
 
 def _accept(job: Job, draft: Draft, logits: Logits) -> None:

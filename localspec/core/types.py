@@ -54,6 +54,7 @@ class Feed(NamedTuple):
     sequence: int
     tokens: Sequence[int]
     rows: int
+    guessed: int = 0  # how many of the sequence's last tokens, once these are added, may be taken back
 
 
 class Backend(Protocol):
@@ -63,11 +64,29 @@ class Backend(Protocol):
     batch_size: int
     vocabulary_size: int
 
+    def held(self, sequence: int) -> Sequence[int]:
+        """The tokens in that sequence's cache."""
+
+    def room(self, sequence: int) -> int:
+        """How long that sequence can grow, beside the others."""
+
     def rewind(self, sequence: int, tokens: Sequence[int]) -> int:
-        """Drops what is not a strict prefix of `tokens`, and returns how many of them stay cached."""
+        """Drops what is not a strict prefix of `tokens`, or more, and returns how many of them stay cached."""
 
     def evaluate(self, feeds: Sequence[Feed]) -> list[Logits]:
         """One pass over the weights. The logits are valid until the next call."""
+
+
+class Tokenizer(Protocol):
+    @property
+    def pieces(self) -> Sequence[bytes]:
+        """Every token's bytes, with control tokens spelled out."""
+
+    def tokenize(self, text: str, *, is_prompt: bool = True) -> list[int]: ...
+
+    def piece(self, token: int) -> bytes: ...
+
+    def is_end(self, token: int) -> bool: ...
 
 
 def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:

@@ -24,7 +24,7 @@ class CombinedDrafter:
         self._lookup, self._model, self._forced, self._is_end = lookup, model, forced, is_end
 
     def read_prompt(self, job: Job, length: int) -> None:
-        if not self._model or self._forced == 0 or not self._model.has_room_for(len(job.tokens)):
+        if not self._model or self._forced == 0 or not self._model.has_room_for(job, ()):
             return
         if self._forced or job.planner.should_model_read(len(job.tokens), job.remaining):
             self._model.read(job, length)
@@ -50,15 +50,14 @@ class CombinedDrafter:
             draft.considered.append((offset, found))
         chance = planner.chance(found) if found else 0
         model = self._model
-        if not model or not model.has_room_for(len(job.tokens) + offset):
+        if not model or not model.has_room_for(job, draft.tokens):
             return found
         if self._forced:
             ask = chance < _SURE_ENOUGH
         else:
             ask = planner.should_ask_model(reach, 1 + offset, len(job.tokens), model.unread(job, draft.tokens), chance)
-        if not ask:
+        if not ask or not (guess := model.guess(job, draft.tokens, found)):
             return found
-        guess = model.guess(job, draft.tokens, found)
         draft.considered.append((offset, guess))
         planner.note_model_guess(guess)
         if found and found.token != guess.token and not self._must_send(job, guess):

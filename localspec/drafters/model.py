@@ -12,6 +12,8 @@ from localspec.core.types import Backend, Feed, Guess, Logits
 _CONFIDENCE_STEPS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)
 # Tokens further than this below the best logit add too little to its softmax to be worth exponentiating.
 _NEGLIGIBLE_GAP = 7
+# Committed tokens beyond this many are read apart from the guesses after them, so that a checkpoint falls between.
+_MOST_READ_WITH_GUESSES = 8
 
 
 class DraftModel:
@@ -23,44 +25,56 @@ class DraftModel:
         self._shared_vocabulary = min(backend.vocabulary_size, target_vocabulary)
         self._is_shorter = backend.vocabulary_size < target_vocabulary
 
-    def has_room_for(self, length: int) -> bool:
-        return length <= self._backend.context_size
+    def has_room_for(self, job: Job, ahead: Sequence[int]) -> bool:
+        return len(job.tokens) + len(ahead) <= self._backend.room(job.sequence)
 
     def unread(self, job: Job, ahead: Sequence[int]) -> int:
         return len(job.tokens) + len(ahead) - self._backend.rewind(job.sequence, self._known([*job.tokens, *ahead]))
 
     def read(self, job: Job, length: int) -> None:
-        self._evaluate(job, job.tokens, length, rows=0)
+        self._evaluate(job, self._known(job.tokens), length, rows=0)
 
-    def guess(self, job: Job, ahead: Sequence[int], rival: Guess | None) -> Guess:
+    def guess(self, job: Job, ahead: Sequence[int], rival: Guess | None) -> Guess | None:
         """`rival` is another drafter's guess, since two that agree are more often right."""
         sampler = job.sampler
-        logits = self._evaluate(job, [*job.tokens, *ahead], len(job.tokens) + len(ahead), rows=1)[0]
+        tokens = self._known([*job.tokens, *ahead])
+        logits = self._evaluate(job, tokens, len(tokens), rows=1, guessed=len(ahead))[0]
         logits = sampler.adjusted(logits[: self._shared_vocabulary], ahead)
         distribution = sampler.distribution(logits)
         if sampler.is_greedy:
             token = int(distribution.tokens[0])
-            confidence = 1 / np.exp(logits[logits >= logits[token] - _NEGLIGIBLE_GAP] - logits[token]).sum()
+            confidence = likeliest_chance(logits, token)
         else:
             noisy = sampler.noisy(distribution, len(ahead))
-            token, confidence = int(distribution.tokens[noisy.argmax()]), noisy.max() / noisy.sum()
-        step = bisect_right(_CONFIDENCE_STEPS, confidence)
-        agreement = None if rival is None else (rival.token == token, rival.prior > 0.5)
-        prior = 0.15 + 0.8 * float(confidence)
-        if rival:
-            prior = 1 - (1 - prior) * (1 - rival.prior) if rival.token == token else prior * (1 - rival.prior / 2)
-        return Guess(token, "draft", ("draft", step, agreement, sampler.is_greedy), prior, distribution)
+            token, confidence = int(distribution.tokens[noisy.argmax()]), float(noisy.max() / noisy.sum())
+        return rated(job, token, confidence, rival)._replace(drawn_from=distribution)
 
-    def _evaluate(self, job: Job, tokens: list[int], length: int, rows: int) -> Logits:
-        backend, tokens = self._backend, self._known(tokens)
-        logits = np.empty((0, 0), np.float32)
-        for first in range(backend.rewind(job.sequence, tokens), length, backend.batch_size):
-            chunk = tokens[first : min(first + backend.batch_size, length)]
-            wanted = rows if first + len(chunk) == length else 0
-            start = self._clock()
-            (logits,) = backend.evaluate([Feed(job.sequence, chunk, wanted)])
-            job.planner.note_model_evaluation(len(chunk), first, self._clock() - start, for_a_guess=bool(wanted))
+    def _evaluate(self, job: Job, tokens: list[int], length: int, rows: int, guessed: int = 0) -> Logits:
+        """Reads `tokens` up to `length`. The last `guessed` of them are not committed."""
+        backend, settled = self._backend, len(tokens) - guessed
+        logits, first = np.empty((0, 0), np.float32), backend.rewind(job.sequence, tokens)
+        while first < length:
+            end = min(
+                first + backend.batch_size, length, settled if settled - first > _MOST_READ_WITH_GUESSES else length
+            )
+            wanted, start = rows if end == length else 0, self._clock()
+            (logits,) = backend.evaluate([Feed(job.sequence, tokens[first:end], wanted, max(end - settled, 0))])
+            job.planner.note_model_evaluation(end - first, first, self._clock() - start, for_a_guess=bool(wanted))
+            first = end
         return logits
 
     def _known(self, tokens: list[int]) -> list[int]:
         return [token if token < self._shared_vocabulary else 0 for token in tokens] if self._is_shorter else tokens
+
+
+def likeliest_chance(logits: Logits, likeliest: int) -> float:
+    return float(1 / np.exp(logits[logits >= logits[likeliest] - _NEGLIGIBLE_GAP] - logits[likeliest]).sum())
+
+
+def rated(job: Job, token: int, confidence: float, rival: Guess | None) -> Guess:
+    step = bisect_right(_CONFIDENCE_STEPS, confidence)
+    agreement = None if rival is None else (rival.token == token, rival.prior > 0.5)
+    prior = 0.15 + 0.8 * confidence
+    if rival:
+        prior = 1 - (1 - prior) * (1 - rival.prior) if rival.token == token else prior * (1 - rival.prior / 2)
+    return Guess(token, "draft", ("draft", step, agreement, job.sampler.is_greedy), prior)

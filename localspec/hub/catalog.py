@@ -1,7 +1,6 @@
 """The models that have a name (catalog.toml)."""
 
 import functools
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -9,25 +8,23 @@ from pathlib import Path
 
 from localspec import files
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 DEFAULT_MODEL = "smollm2"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
     name: str
-    repository: str
     file: str
     megabytes: int
-    source: str
-    source_megabytes: int
     quantization: str
+    repository: str | None = None
+    source: str | None = None
     aliases: Sequence[str] = ()
     draft: str | None = None
+    was_run: bool = False
+    # Only for drafts.
+    architecture: str = ""
+    vocabulary: int = 0
 
     @property
     def path(self) -> Path:
@@ -38,10 +35,19 @@ def store() -> Path:
     return files.home() / "models"
 
 
+def repository_store() -> Path:
+    """Models that were pulled as org/repo, in folders of that name."""
+    return store() / "hub"
+
+
 @functools.cache
 def entries() -> list[Entry]:
-    table = tomllib.loads(resources.files("localspec.hub").joinpath("catalog.toml").read_text(encoding="utf-8"))
+    table = files.parse_toml(resources.files("localspec.hub").joinpath("catalog.toml").read_text(encoding="utf-8"))
     return [Entry(name=name, **fields) for name, fields in table.items()]
+
+
+def drafts() -> list[Entry]:
+    return [entry for entry in entries() if entry.vocabulary]
 
 
 def find(name: str) -> Entry | None:

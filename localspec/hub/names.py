@@ -1,55 +1,66 @@
-"""From what the user typed to model files."""
+"""From what the user typed to a model's file."""
 
 import difflib
 import os
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 
 from localspec import files
 from localspec.errors import ModelError
-from localspec.hub import catalog
-from localspec.hub.pull import pull
+from localspec.hub import catalog, reference
+from localspec.hub.client import RefusedError
+from localspec.hub.discover import Found, discover, folded
+from localspec.hub.pull import pull, pull_reference
 from localspec.options import PathOrName
+
+_LONGEST_NAME_COMPARED = 200
 
 
 def resolve(name: PathOrName | None) -> Path:
-    """A path, a file in ./models or the store, or a catalog name, which is downloaded if need be."""
+    """A path, or a name that `list` shows. Failing those, a catalog name or a repository, which is downloaded."""
     typed = catalog.DEFAULT_MODEL if name is None else os.fspath(name)
     path = files.expand(typed)
     if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long
         return path
-    on_disk, entry = _on_disk(), catalog.find(typed)
-    for candidate in typed.lower(), f"{typed.lower()}.gguf", entry.file.lower() if entry else "":
-        if candidate in on_disk:
-            return on_disk[candidate]
-    if entry:
+    models = discover()
+    if found := find(typed, models):
+        return found.path
+    if entry := catalog.find(typed):
         return pull(entry)
     if typed and os.path.isdir(path):  # noqa: PTH112
         raise ModelError(f"{path} is a folder. Name a .gguf file.")
-    names = [entry.name for entry in catalog.entries()]
-    close = difflib.get_close_matches(typed.lower(), [*names, *on_disk], n=1)
-    hint = f"Did you mean {close[0]}? " if close else ""
-    raise ModelError(f"No model file or name '{typed}'. {hint}Give a .gguf file's path, or one of: {', '.join(names)}.")
+    if wanted := reference.parse(typed):
+        try:
+            return pull_reference(wanted)
+        except RefusedError as error:
+            raise ModelError(f"{error} {suggestion(typed, models)}".strip()) from error
+    raise ModelError(
+        f"No model file or name '{typed[:_LONGEST_NAME_COMPARED]}'. {suggestion(typed, models)}Give a .gguf file's "
+        "path, org/repo[:QUANT], or a name from `localspec list` or `localspec list --catalog`."
+    )
 
 
-def resolve_draft(draft: PathOrName | None, model: PathOrName | None, target: Path) -> Path | None:
-    """'auto' is the catalog's draft for the target. For a target given as a file, nothing is downloaded unasked."""
-    if draft is None or draft == "none":
-        return None
-    if draft != "auto":
-        return resolve(draft)
-    entry = catalog.find(target.name)
-    paired = catalog.find(entry.draft) if entry and entry.draft else None
-    if not paired:
-        return None
-    if model is None or not os.fspath(model).lower().endswith(".gguf"):
-        return resolve(paired.name)
-    return _on_disk().get(paired.file.lower())
+def find(typed: str, models: Sequence[Found]) -> Found | None:
+    """The model on disk that this means. A name in the list wins over a file's name."""
+    matching = [model for model in models if model.answers_to(typed)]
+    matching.sort(key=lambda model: folded(model.name) != folded(typed))
+    if not matching and (entry := catalog.find(typed)):
+        matching = [model for model in models if model.answers_to(entry.file)]
+    if not matching and (wanted := reference.parse(typed)) and wanted.revision == "main":
+        matching = [model for model in models if folded(model.repository or "") == folded(wanted.repository)]
+        if wanted.file:
+            matching = [model for model in matching if model.answers_to(wanted.file.rpartition("/")[2])]
+        elif wanted.quantization:
+            matching = [model for model in matching if folded(model.name).endswith(folded(f":{wanted.quantization}"))]
+        else:
+            matching = [model for model in matching if not reference.is_companion(model.path.name)]
+        matching.sort(key=lambda model: reference.preference(model.path.name))
+    return matching[0] if matching else None
 
 
-def _on_disk() -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for folder in catalog.store(), Path("models"):
-        with suppress(OSError):
-            found |= {path.name.lower(): path for path in folder.iterdir() if path.suffix.lower() == ".gguf"}
-    return found
+def suggestion(typed: str, models: Sequence[Found]) -> str:
+    names = {folded(name): name for name in [*(e.name for e in catalog.entries()), *(model.name for model in models)]}
+    typed = folded(typed[:_LONGEST_NAME_COMPARED])
+    close = difflib.get_close_matches(typed, names, n=1, cutoff=0.7)
+    close += [name for name in names if len(typed) > 2 and typed in name and name not in close]
+    return f"Did you mean {' or '.join(names[name] for name in close[:3])}? " if close else ""

@@ -1,109 +1,178 @@
-"""Downloads a catalog model into the store. A file gets its name there only once it is whole."""
+"""Downloads a model into the store. A file gets its name there only once it is whole."""
 
+import hashlib
+import json
 import logging
 import shutil
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
 
 from filelock import FileLock, Timeout
 
 from localspec import files
+from localspec.backend.header import read_header
 from localspec.errors import LocalspecError, ModelError, StorageError
-from localspec.hub import catalog
+from localspec.hub import catalog, client
 from localspec.hub.catalog import Entry
+from localspec.hub.client import RefusedError, RemoteFile
+from localspec.hub.reference import Reference, choose
 
 log = logging.getLogger("localspec")
 
-
-class _UnavailableError(Exception):
-    """The hub did not give the file."""
+# Checkpoints up to this size are converted to Q8_0 by default, since small models suffer most from fewer bits.
+_LARGEST_FOR_Q8_0 = 2 * 10**9
+# A conversion's size over that of a 16-bit checkpoint, with some to spare.
+_CONVERTED_SHARE = {"BF16": 1.05, "Q8_0": 0.6}
+_LARGEST_CONFIG = 1 << 20
 
 
 def pull(entry: Entry) -> Path:
-    if entry.path.is_file():
-        return entry.path
-    staging = catalog.store() / f".{entry.name}.download"
+    with _staging(entry.name) as staging:
+        if entry.path.is_file():
+            return entry.path
+        try:
+            if entry.repository:
+                remotes = _gguf_files(Reference(entry.repository, file=entry.file), client.list_files(entry.repository))
+                return _fetch(entry.name, remotes, [entry.path], staging)
+        except RefusedError as error:
+            if not entry.source:
+                raise
+            log.info("%s Trying the original weights instead.", str(error).partition(". ")[0] + ".")
+        assert entry.source
+        return _convert(entry.name, client.list_files(entry.source), entry.quantization, lambda _: entry.path, staging)
+
+
+def pull_reference(reference: Reference) -> Path:
+    repository = reference.repository
+    folder = catalog.repository_store() / repository
+    with _staging(repository) as staging:
+        listed = client.list_files(repository, reference.revision)
+        if any(remote.path.lower().endswith(".gguf") for remote in listed):
+            remotes = _gguf_files(reference, listed)
+            return _fetch(repository, remotes, [folder / _file_name(remote) for remote in remotes], staging)
+        name = repository.partition("/")[2]
+        quantization = reference.quantization and reference.quantization.upper()
+        return _convert(repository, listed, quantization, lambda chosen: folder / f"{name}-{chosen}.gguf", staging)
+
+
+def staging_folder(name: str) -> Path:
+    return catalog.store() / f".{_key(name)}.download"
+
+
+def _key(name: str) -> str:
+    return hashlib.sha256(name.lower().encode()).hexdigest()[:16] if "/" in name else name
+
+
+@contextmanager
+def locked(name: str) -> Iterator[None]:
     with files.storage_errors(catalog.store()):
         catalog.store().mkdir(parents=True, exist_ok=True)
-        lock = FileLock(catalog.store() / f".{entry.name}.lock")
+        lock = FileLock(catalog.store() / f".{_key(name)}.lock")
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            log.info("Waiting for another localspec, which is fetching %s.", entry.name)
+            log.info("Waiting for another localspec, which is fetching %s.", name)
             lock.acquire()
         try:
-            if not entry.path.is_file():
-                _fetch(entry, staging)
-            shutil.rmtree(staging, ignore_errors=True)
+            yield
         finally:
             lock.release()
-    return entry.path
 
 
-def _fetch(entry: Entry, staging: Path) -> None:
-    # Whole files that an interrupted run downloaded are used again; its unfinished ones only take space.
-    for pattern in "*.incomplete", "*.partial":
-        for leftover in staging.rglob(pattern):
-            leftover.unlink()
-    staging.mkdir(exist_ok=True)
-    _check_space(entry, entry.megabytes, staging)
-    log.info("Fetching %s (%s MB) into %s.", entry.name, f"{entry.megabytes:,}", catalog.store())
+@contextmanager
+def _staging(name: str) -> Iterator[Path]:
+    """Downloaded bytes stay here after a failure, for the next try."""
+    with locked(name):
+        staging = staging_folder(name)
+        shutil.rmtree(staging / "work", ignore_errors=True)
+        (staging / "work").mkdir(parents=True)
+        yield staging
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _gguf_files(reference: Reference, listed: Sequence[RemoteFile]) -> list[RemoteFile]:
+    by_path = {remote.path: remote for remote in listed if remote.path.lower().endswith(".gguf")}
     try:
-        fetched = _download(entry.repository, entry.file, staging)
-    except _UnavailableError as error:
-        log.info("%s is not to be had (%s). Trying the original weights.", entry.repository, error)
-        fetched = _convert_source(entry, staging)
+        return [by_path[path] for path in choose(reference, list(by_path))]
+    except ModelError as error:
+        raise RefusedError(str(error)) from error
 
-    from localspec.backend.header import read_header
 
+def _file_name(remote: RemoteFile) -> str:
+    """Without its folders, or what Windows would take for one."""
+    return PurePosixPath(remote.path).name.replace("\\", "_").replace(":", "_")
+
+
+def _fetch(name: str, remotes: Sequence[RemoteFile], destinations: Sequence[Path], staging: Path) -> Path:
+    if all(destination.is_file() for destination in destinations):
+        return destinations[0]
+    _announce(name, remotes, 0, staging)
+    fetched = [client.download(remote, staging) for remote in remotes]
+    named = [path.replace(staging / "work" / to.name) for path, to in zip(fetched, destinations, strict=True)]
     try:
-        read_header(fetched)
-    except LocalspecError:
-        fetched.unlink()
-        raise
-    fetched.replace(entry.path)
-
-
-def _convert_source(entry: Entry, staging: Path) -> Path:
-    from localspec.hub.convert import SOURCE_FILES, convert
-
-    try:
-        first, *rest = SOURCE_FILES
-        _download(entry.source, first, staging)
-        _check_space(entry, entry.megabytes + entry.source_megabytes, staging)
-        for name in rest:
-            _download(entry.source, name, staging)
-    except _UnavailableError as error:
+        read_header(named[0])
+    except LocalspecError as error:
+        shutil.rmtree(staging, ignore_errors=True)
         raise ModelError(
-            f"Cannot download {entry.name} from {entry.repository} or {entry.source} ({error}). "
-            "Check the network and try again, or give the path of a .gguf file."
+            str(error).replace(str(named[0]), f"{remotes[0].path} from {remotes[0].repository}")
         ) from error
-    converted = staging / "converted"
+    destinations[0].parent.mkdir(parents=True, exist_ok=True)
+    # A split model is found by its first part, so that one is moved last.
+    for path, destination in reversed(list(zip(named, destinations, strict=True))):
+        path.replace(destination)
+    return destinations[0]
+
+
+def _convert(
+    name: str, listed: Sequence[RemoteFile], quantization: str | None, place: Callable[[str], Path], staging: Path
+) -> Path:
+    from localspec.hub import convert
+
+    remotes = {remote.path: remote for remote in listed if convert.is_source_file(remote.path)}
+    size = sum(remote.size for remote in remotes.values())
+    quantization = quantization or ("Q8_0" if size <= _LARGEST_FOR_Q8_0 else "Q4_K_M")
+    destination, work = place(quantization), staging / "work"
+    if destination.is_file():
+        return destination
+    config = remotes.get("config.json")
+    if not config or config.size > _LARGEST_CONFIG or not any(path.endswith(".safetensors") for path in remotes):
+        raise ModelError(f"{name} has neither GGUF files nor a safetensors model. Look for a GGUF version of it.")
     try:
-        convert(staging, converted, entry.quantization, entry.source.split("/")[-1])
+        settings = json.loads(files.read_text(client.download(config, staging)))
+    except (ValueError, RecursionError):
+        settings = {}
+    convert.check_is_convertible(name, settings, quantization, list(remotes))
+    _announce(name, list(remotes.values()), int(size * _CONVERTED_SHARE.get(quantization, 0.4)), staging)
+    sources = {path: client.download(remote, staging) for path, remote in remotes.items()}
+    try:
+        convert.convert(sources, work / "converted", quantization, config.repository.partition("/")[2])
     except ModelError:
-        shutil.rmtree(staging, ignore_errors=True)  # or the next try would use the same bad files
+        shutil.rmtree(staging, ignore_errors=True)  # they can be large, and no later try would do better
         raise
-    return converted
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    return (work / "converted").replace(destination)
 
 
-def _download(repository: str, name: str, folder: Path) -> Path:
+def _announce(name: str, remotes: Sequence[RemoteFile], more_bytes: int, staging: Path) -> None:
+    """Checks the disk first."""
+    total, paths = sum(remote.size for remote in remotes), [client.staged(remote, staging) for remote in remotes]
+    held = sum(path.stat().st_size for path in paths if path.exists())
+    needed, free = total - held + more_bytes, shutil.disk_usage(staging).free
+    if free < needed:
+        raise StorageError(
+            f"Fetching {name} needs {files.size_text(needed)} in {catalog.store()}, and {files.size_text(free)} is "
+            "free. Free some space, or set LOCALSPEC_HOME to a folder on another disk."
+        )
+    resumed = f", of which {files.size_text(held)} came earlier" if held > _LARGEST_CONFIG / 10 else ""
+    log.info("Fetching %s (%s%s) into %s.", name, files.size_text(total), resumed, catalog.store())
+
+
+def cached_checkpoint(repository: str) -> dict[str, Path]:
+    """The files that `convert` takes, kept in the hub client's own cache. For tests and measurements."""
     from huggingface_hub import hf_hub_download
 
-    try:
-        return Path(hf_hub_download(repository, name, local_dir=folder))
-    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and plain OSErrors
-        if files.is_disk_full(error):
-            raise
-        cause = error.__cause__ or error
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        raise _UnavailableError(f"HTTP {status}" if status else str(cause).partition("\n")[0][:200]) from error
+    from localspec.hub.convert import is_source_file
 
-
-def _check_space(entry: Entry, megabytes: int, staging: Path) -> None:
-    staged = sum(path.stat().st_size for path in staging.iterdir() if path.is_file())
-    free = (shutil.disk_usage(staging).free + staged) // 10**6
-    if free < megabytes:
-        raise StorageError(
-            f"Fetching {entry.name} needs {megabytes:,} MB in {catalog.store()}, and {free:,} MB are free. "
-            "Free some space, or set LOCALSPEC_HOME to a folder on another disk."
-        )
+    names = [remote.path for remote in client.list_files(repository) if is_source_file(remote.path)]
+    return {name: Path(hf_hub_download(repository, name)) for name in names}

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from localspec.errors import LocalspecError
+from localspec.hub.pair import ModelFiles
 from localspec.options import LoadOptions
 from localspec.request import Request
 
@@ -37,7 +38,7 @@ class Accepted:
 Inbox = queue.SimpleQueue[tuple[int, Request | None]]
 
 
-def main(pipe: Pipe, options: LoadOptions) -> None:
+def main(pipe: Pipe, options: LoadOptions, models: ModelFiles) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     logging.basicConfig(format="%(message)s")
     inbox: Inbox = queue.SimpleQueue()
@@ -46,7 +47,7 @@ def main(pipe: Pipe, options: LoadOptions) -> None:
         try:
             from localspec.loading import load_engine
 
-            engine, info = load_engine(options, resources)
+            engine, info = load_engine(options, resources, models)
         except LocalspecError as error:
             pipe.send(error)
             return

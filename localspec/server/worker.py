@@ -13,6 +13,7 @@ from typing import Any
 
 from localspec.errors import LocalspecError, ModelError
 from localspec.events import Event, ModelInfo
+from localspec.hub.pair import ModelFiles
 from localspec.options import LoadOptions
 from localspec.request import Request
 from localspec.server import child
@@ -64,8 +65,8 @@ class Exchange:
 class Worker:
     """Starts the engine's process, and starts it again if it dies."""
 
-    def __init__(self, options: LoadOptions) -> None:
-        self._options = options
+    def __init__(self, options: LoadOptions, models: ModelFiles) -> None:
+        self._options, self._models = options, models
         self._exchanges: dict[int, Exchange] = {}
         self._numbers = itertools.count()
         self._sender = ThreadPoolExecutor(1)  # a long prompt can fill the pipe, which must not block the loop
@@ -103,7 +104,7 @@ class Worker:
     def _launch(self) -> None:
         spawn = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawn.Pipe()
-        self._process = spawn.Process(target=child.main, args=(theirs, self._options), daemon=True)
+        self._process = spawn.Process(target=child.main, args=(theirs, self._options, self._models), daemon=True)
         self._process.start()
         theirs.close()
 
@@ -112,7 +113,7 @@ class Worker:
             info: ModelInfo | LocalspecError = self._pipe.recv()
         except (EOFError, OSError) as error:
             raise ModelError(
-                f"The engine died ({self._ending()}) while loading {self._options.model}. "
+                f"The engine died ({self._ending()}) while loading {self._models.target}. "
                 "If memory ran out, lower --ctx-size; otherwise download the file again."
             ) from error
         if isinstance(info, LocalspecError):

@@ -96,11 +96,17 @@ def test_rewinding_far_behind_a_sliding_window(tmp_path, kernel):
         assert np.array_equal(context.evaluate([Feed(0, TOKENS[cached:41], 1)])[0][0], expected)
 
 
-def test_a_state_that_cannot_be_rewound_is_cleared(tmp_path):
-    with open_context(write_model(tmp_path / "m.gguf", "mamba")) as context:
-        all_logits(context, TOKENS[:10], 10)
-        assert context.rewind(0, TOKENS[:12]) == 10
-        assert context.rewind(0, TOKENS[:6]) == 0
+@pytest.mark.parametrize("architecture", ["mamba", "lfm2"])
+def test_a_recurrent_state_goes_back_to_its_latest_checkpoint(tmp_path, architecture):
+    with open_context(write_model(tmp_path / "m.gguf", architecture)) as context:
+        expected = all_logits(context, TOKENS[:105], 1)[-1]
+        context.rewind(0, ())
+        for feed in Feed(0, TOKENS[:50], 0), Feed(0, TOKENS[50:100], 0), Feed(0, [*TOKENS[100:103], 7, 7], 5, 4):
+            context.evaluate([feed])
+        assert context.rewind(0, TOKENS[:105]) == 100
+        assert np.allclose(context.evaluate([Feed(0, TOKENS[100:105], 1)])[0][0], expected, atol=1e-3)
+        assert context.rewind(0, TOKENS[:90]) == 50
+        assert context.rewind(0, TOKENS[:40]) == 0
 
 
 @pytest.mark.parametrize("feed", [Feed(0, [5] * 513, 1), Feed(0, [5] * 40, 40), Feed(0, [], 0)])

@@ -45,7 +45,3 @@ def test_no_prediction_changes_the_text(prediction, lookup, length):
 def test_with_lookup_off_nothing_is_drafted_from_the_prompt():
     assert Lookup(prediction=[9], uses_text=False).guess([1, 2, 3, 1, 2], []) is None
     assert Lookup(prediction=[9]).guess([1, 2, 3, 1, 2], []).token == 3
-
-
-def test_a_model_that_cannot_rewind_ignores_it():
-    assert predicted(PLAIN, can_rewind=False).accepted_prediction_tokens == 0

@@ -4,17 +4,14 @@ import pytest
 
 from localspec import ModelError
 from localspec.hub import catalog
-from localspec.hub.names import resolve, resolve_draft
+from localspec.hub.names import resolve
 
 TARGET = catalog.find("smollm2")
-DRAFT = catalog.find(TARGET.draft)
 
 
 @pytest.fixture(autouse=True)
-def folders(home, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def folders(machine):
     catalog.store().mkdir(parents=True)
-    Path("models").mkdir()
     Path("models/Mön Model.GGUF").touch()
     TARGET.path.touch()
 
@@ -29,7 +26,9 @@ def test_files_in_the_models_folder(name):
     assert resolve(name) == Path("models/Mön Model.GGUF")
 
 
-@pytest.mark.parametrize("name", ["", "x" * 5000, "a\0b", "~nobody-by-this-name/m.gguf"])
+@pytest.mark.parametrize(
+    "name", ["", "x" * 5000, "a\0b", "models/typo", "gone/typo.gguf", "~nobody-by-this-name/m.gguf"]
+)
 def test_odd_names_get_a_message(name):
     with pytest.raises(ModelError, match="No model file"):
         resolve(name)
@@ -38,10 +37,3 @@ def test_odd_names_get_a_message(name):
 def test_a_typo_gets_a_suggestion():
     with pytest.raises(ModelError, match=r"Did you mean smollm2\?"):
         resolve("smolm2")
-
-
-def test_a_target_given_as_a_file_gets_its_draft_only_if_that_is_on_disk():
-    assert resolve_draft("auto", TARGET.path, TARGET.path) is None
-    DRAFT.path.touch()
-    assert resolve_draft("auto", TARGET.path, TARGET.path) == DRAFT.path
-    assert resolve_draft("none", None, TARGET.path) is None

@@ -1,9 +1,12 @@
+import importlib
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
@@ -35,8 +38,9 @@ def test_a_wheel_works_outside_the_checkout_with_its_kernels(tiny, tmp_path):
     assert doctor(site, tiny)["available_kernels"] == [NATIVE]
 
 
-def test_if_the_kernels_do_not_compile_it_installs_without_them_and_says_so(tiny, tmp_path):
-    site = unpacked_wheel(tmp_path, CXXFLAGS="-Dlocalspec=0")
+@pytest.mark.parametrize("fault", [{"CXXFLAGS": "-Dlocalspec=0"}, {"CXX": "no-such-compiler"}], ids=str)
+def test_if_the_kernels_do_not_compile_it_installs_without_them_and_says_so(tiny, tmp_path, fault):
+    site = unpacked_wheel(tmp_path, **fault)
     assert "they were not built" in doctor(site, tiny)["rounding_caveat"]
 
 
@@ -62,3 +66,36 @@ def test_run_sets_up_only_after_a_change_keeps_stdout_clean_and_passes_arguments
     assert run() == ""
     (tmp_path / "localspec/kernels/src/team.h").write_text("changed")
     assert "Updating .venv" in run()
+
+
+@pytest.mark.parametrize(
+    ("system", "driver", "wheel_works", "tools", "wheel", "compiled_with"),
+    [
+        ("Darwin", None, True, [], "metal", None),
+        ("Linux", "12.8", True, [], "cu125", None),
+        ("Linux", "13.1", False, ["c++", "nvcc"], "cu130", "-DGGML_CUDA=ON"),
+        ("Linux", "12.1", False, ["c++"], "cu121", ""),
+        ("Linux", None, False, ["c++"], None, ""),
+    ],
+)
+def test_set_up_tries_the_gpus_wheel_first(
+    monkeypatch, capsys, system, driver, wheel_works, tools, wheel, compiled_with
+):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    environment, indexes, builds = importlib.import_module("environment"), [], []
+
+    def run(command, check=None, flags=""):
+        indexes.extend(word.rpartition("/")[2] for word in command if word.startswith("https:"))
+        builds.extend([flags] if check else [])
+        return wheel_works or "-c" not in command
+
+    monkeypatch.delenv("CMAKE_ARGS", raising=False)
+    monkeypatch.setattr(environment, "_run", run)
+    monkeypatch.setattr(platform, "system", lambda: system)
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    monkeypatch.setattr(shutil, "which", lambda name: name in tools)
+    report = SimpleNamespace(stdout=f"| Driver Version: 570.1   CUDA Version: {driver} |" if driver else "")
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: report)
+    environment._install_llama_cpp()
+    assert (indexes, builds) == ([wheel] if wheel else [], [] if compiled_with is None else [compiled_with])
+    assert ("GPU will be unused" in capsys.readouterr().err) == (driver == "12.1")

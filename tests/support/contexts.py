@@ -23,7 +23,7 @@ def open_context(path, kernel="auto", size=512, threads=2, sequences=1, cache_ty
     header = read_header(path)
     with ExitStack() as stack:
         pool = stack.enter_context(closing(ThreadPool(threads)))
-        weights = stack.enter_context(closing(Weights(header, place(header, kernel, 0))))
+        weights = stack.enter_context(closing(Weights(header, place(header, kernel))))
         yield stack.enter_context(closing(Context(weights, size, pool, sequences, cache_type)))
 
 

@@ -30,6 +30,12 @@ class FakeBackend:
         self.caches = {}
         self.widths = []
 
+    def held(self, sequence):
+        return self.caches.get(sequence, [])
+
+    def room(self, sequence):
+        return self.context_size - sum(map(len, self.caches.values())) + len(self.held(sequence))
+
     def rewind(self, sequence, tokens):
         cache = self.caches.setdefault(sequence, [])
         del cache[min(shared_prefix(cache, list(tokens)), max(len(tokens) - 1, 0)) :]
@@ -39,11 +45,11 @@ class FakeBackend:
         self.widths.append(sum(len(feed.tokens) for feed in feeds))
         assert 0 < self.widths[-1] <= self.batch_size
         results = []
-        for sequence, tokens, rows in feeds:
+        for sequence, tokens, rows, _ in feeds:
             assert all(0 <= token < self.vocabulary_size for token in tokens)
             cache = self.caches.setdefault(sequence, [])
             cache += tokens
-            assert len(cache) <= self.context_size
+            assert len(cache) <= self.room(sequence)
             results.append(np.array([self.logits_of(cache[: len(cache) - back]) for back in reversed(range(rows))]))
         return results
 

@@ -25,21 +25,31 @@ def localspec(*arguments, stdin=b"", env=None, **options):
 
 
 @contextmanager
-def serving(*arguments):
-    """Yields the process, with its `url`."""
-    command = [*COMMAND, "serve", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+def listening(pattern, *arguments):
+    """Yields the process, with the `url` that it announces."""
+    with subprocess.Popen(
+        [*COMMAND, *map(str, arguments), "--port", "0"], stderr=subprocess.PIPE, text=True
+    ) as process:
         try:
-            said = ""
-            while not (found := re.search(r"(http://\S+)/v1", said)):
+            process.said = ""
+            while not (found := re.search(pattern, process.said)):
                 line = process.stderr.readline()
-                assert line, said
-                said += line
+                assert line, process.said
+                process.said += line
             process.url = found[1]
             yield process
         finally:
             process.terminate()
-            assert "Traceback" not in process.communicate(timeout=DEADLINE)[1]
+            process.said += process.communicate(timeout=DEADLINE)[1]
+            assert "Traceback" not in process.said
+
+
+def serving(*arguments):
+    return listening(r"(http://\S+)/v1", "serve", *arguments)
+
+
+def working():
+    return listening(r"Serving .* on (\S+)\n", "worker", "--threads", 1)
 
 
 def wait_until(condition):

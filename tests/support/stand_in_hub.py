@@ -1,34 +1,59 @@
-"""A local server that answers file requests as the Hugging Face hub does."""
+"""A local server that lists and gives files as the Hugging Face hub does."""
 
 import hashlib
+import json
+import re
 import threading
+from collections import namedtuple
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+Download = namedtuple("Download", "path start")
 
 
 class _Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self._begin()
-
     def do_GET(self):
-        if (data := self._begin()) is None:
-            return
-        self.server.downloads.append(self.path)
-        if self.server.stalls:
-            self.wfile.write(data[: len(data) // 2])
-            self.server.stalled.set()
-            self.rfile.read(1)  # until the client is gone
+        hub, path = self.server, unquote(self.path)
+        if tree := re.match(r"/api/models/([^/]+/[^/]+)/tree/main", path):
+            self._list(f"{tree[1]}/")
+        elif "/".join(path.split("/")[1:3]) in hub.gated:
+            self._answer(401, b"", {"X-Error-Code": "GatedRepo"})
+        elif "/resolve/main/" in path:
+            self._answer(302, b"", {"Location": "/storage" + self.path.replace("/resolve/main/", "/")})
+        elif (name := path.removeprefix("/storage/")) in hub.files:
+            self._give(name)
         else:
-            self.wfile.write(data)
+            self._answer(404, b"")
 
-    def _begin(self):
-        data = self.server.files.get(self.path.replace("/resolve/main/", "/").lstrip("/"))
-        self.send_response(403 if data is None else 200)
-        self.send_header("Content-Length", str(len(data or b"")))
-        self.send_header("ETag", f'"{hashlib.sha256(data or b"").hexdigest()}"')
-        self.send_header("X-Repo-Commit", "0" * 40)
+    def _list(self, prefix):
+        entries = []
+        for name, data in self.server.files.items():
+            if name.startswith(prefix):
+                large = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
+                entry = {"type": "file", "path": name.removeprefix(prefix), "size": len(data), "oid": large["oid"][:40]}
+                entries.append(entry | ({} if name.endswith(".json") else {"lfs": large}))
+        if entries:
+            self._answer(200, json.dumps(entries).encode())
+        else:
+            self._answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
+
+    def _give(self, name):
+        hub, start = self.server, int(re.sub(r"\D", "", self.headers.get("Range", "0")))
+        data = hub.files[name][start:]
+        hub.downloads.append(Download(name, start))
+        sent = len(data) // 2 if hub.stalls else hub.most_bytes
+        self._answer(206 if start else 200, data[::-1] if hub.damages else data, sent=sent)
+        if hub.stalls:
+            hub.stalled.set()
+            self.rfile.read(1)  # until the client is gone
+
+    def _answer(self, status, data, headers=(), sent=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(data)), **dict(headers)}.items():
+            self.send_header(name, value)
         self.end_headers()
-        return data
+        self.wfile.write(data[:sent])
 
     def log_message(self, *_):
         pass
@@ -36,9 +61,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def stand_in_hub():
-    """`files` maps "org/repo/name" to bytes; anything else is refused. Give `environment` to the command."""
+    """`files` maps "org/repo/name" to bytes. Give `environment` to the command."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
-        hub.files, hub.downloads, hub.stalls, hub.stalled = {}, [], False, threading.Event()
+        hub.files, hub.gated, hub.downloads, hub.stalled = {}, set(), [], threading.Event()
+        hub.stalls, hub.damages, hub.most_bytes = False, False, None
         hub.environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "127.0.0.1"}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:

@@ -26,18 +26,26 @@ def write_model(
     template=TEMPLATE,
     add_bos=True,
     settings=None,
+    layers=LAYERS,
+    parts=None,
 ):
-    """Models with one seed and different `noise` agree some of the time. They never write the end token."""
+    """Models with one seed and different `noise` agree some of the time. They never write the end token.
+
+    `parts` splits the file, with that many tensors in each part.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     kinds = [gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256]
     kinds += [gguf.TokenType.NORMAL] * len(words) + [gguf.TokenType.UNUSED] * padding
     tokens += [f"[PAD{index}]" for index in range(padding)]
 
-    writer = gguf.GGUFWriter(path, architecture)
-    counts = {"context_length": context, "embedding_length": WIDTH, "block_count": LAYERS}
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=parts or 0)
+    counts = {"context_length": context, "embedding_length": WIDTH, "block_count": layers}
     counts |= _counts(architecture, experts) | (settings or {})
     for key, value in counts.items():
-        add = {bool: writer.add_bool, int: writer.add_uint32, str: writer.add_string}[type(value)]
+        add = {bool: writer.add_bool, int: writer.add_uint32, str: writer.add_string, list: writer.add_array}[
+            type(value)
+        ]
         add(f"{architecture}.{key}", value)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_tokenizer_model("llama")
@@ -51,9 +59,9 @@ def write_model(
     shapes = {"token_embd.weight": (len(tokens), WIDTH), "output.weight": (len(tokens), WIDTH)}
     if architecture == "gemma2":  # its embeddings are always tied
         del shapes["output.weight"]
-    shapes["output_norm.weight"] = (WIDTH,)
-    for layer in range(LAYERS):
-        shapes |= {f"blk.{layer}.{name}": shape for name, shape in _layer_shapes(architecture, experts).items()}
+    shapes["token_embd_norm.weight" if architecture == "lfm2" else "output_norm.weight"] = (WIDTH,)
+    for layer in range(layers):
+        shapes |= {f"blk.{layer}.{name}": shape for name, shape in _layer_shapes(architecture, experts, layer).items()}
     for index, (name, shape) in enumerate(shapes.items()):
         values = np.random.default_rng([seed, index]).standard_normal(shape)
         values += noise * np.random.default_rng([seed + 1000, index]).standard_normal(shape)
@@ -83,10 +91,12 @@ def _counts(architecture, experts):
     counts = {"feed_forward_length": FEED_FORWARD, "attention.head_count": HEADS, "attention.head_count_kv": HEADS // 2}
     if architecture.startswith("gemma"):
         counts |= {"attention.sliding_window": 24, "attention.sliding_window_pattern": 2}
+    if architecture == "lfm2":
+        counts |= {"shortconv.l_cache": 3, "attention.head_count_kv": [0, HEADS // 2]}
     return counts | ({"expert_count": experts, "expert_used_count": 2} if experts else {})
 
 
-def _layer_shapes(architecture, experts):
+def _layer_shapes(architecture, experts, layer):
     shapes = {"attn_norm": (WIDTH,)}
     if architecture == "mamba":
         inner = 2 * WIDTH
@@ -99,7 +109,10 @@ def _layer_shapes(architecture, experts):
     feed = {"ffn_gate": (FEED_FORWARD, WIDTH), "ffn_up": (FEED_FORWARD, WIDTH), "ffn_down": (WIDTH, FEED_FORWARD)}
     if experts:
         feed = {f"{name}_exps": (experts, *shape) for name, shape in feed.items()} | {"ffn_gate_inp": (experts, WIDTH)}
-    if architecture in ("gemma3", "qwen3"):
+    if architecture == "lfm2" and layer == 0:
+        shapes = {"attn_norm": (WIDTH,), "ffn_norm": (WIDTH,), "shortconv.conv": (WIDTH, 3)}
+        shapes |= {"shortconv.in_proj": (3 * WIDTH, WIDTH), "shortconv.out_proj": (WIDTH, WIDTH)}
+    elif architecture in ("gemma3", "qwen3", "lfm2"):
         shapes |= {"attn_q_norm": (WIDTH // HEADS,), "attn_k_norm": (WIDTH // HEADS,)}
     if architecture.startswith("gemma"):
         shapes |= {"post_attention_norm": (WIDTH,), "post_ffw_norm": (WIDTH,)}

@@ -1,0 +1,50 @@
+"""Rewinding for recurrent and hybrid models, whose state cannot be trimmed: it is saved, and put back."""
+
+import ctypes
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from localspec.backend.native import llama
+from localspec.core.types import Feed
+from localspec.request import MOST_DRAFT_TOKENS
+
+# Only the recurrent part: a hybrid's attention cache is trimmed as usual.
+_FLAGS = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+# Reading accepted guesses again never takes a longer feed than this, so a longer one is a prompt's.
+_LONGEST_REPLAY = MOST_DRAFT_TOKENS + 2
+
+
+class _Checkpoint(NamedTuple):
+    length: int
+    state: Any
+
+
+class Checkpoints:
+    """Two for each sequence: before the latest draft, and shortly before the prompt's end, where the next turn of a
+    conversation is likely to differ."""
+
+    def __init__(self, context: int) -> None:
+        self._context = context
+        self._saved: defaultdict[int, dict[str, _Checkpoint]] = defaultdict(dict)
+
+    def save_before(self, feed: Feed, length: int) -> None:
+        starts_guessing = 0 < feed.guessed <= len(feed.tokens)
+        if not length or not (starts_guessing or len(feed.tokens) > _LONGEST_REPLAY):
+            return
+        kind, saved = "draft" if starts_guessing else "prompt", self._saved[feed.sequence]
+        size = llama.llama_state_seq_get_size_ext(self._context, feed.sequence, _FLAGS)
+        earlier = saved.pop(kind, None)
+        state = earlier.state if earlier and len(earlier.state) == size else (ctypes.c_uint8 * size)()
+        if llama.llama_state_seq_get_data_ext(self._context, state, size, feed.sequence, _FLAGS) == size:
+            saved[kind] = _Checkpoint(length, state)
+
+    def restore(self, sequence: int, most: int) -> int:
+        """Goes back to the latest checkpoint of at most that length, and returns its length, or 0 if there is none."""
+        usable = [saved for saved in self._saved[sequence].values() if saved.length <= most]
+        if not usable:
+            return 0
+        length, state = max(usable, key=lambda saved: saved.length)
+        return length if llama.llama_state_seq_set_data_ext(self._context, state, len(state), sequence, _FLAGS) else 0
+
+    def forget(self, sequence: int, past: int) -> None:
+        self._saved[sequence] = {kind: saved for kind, saved in self._saved[sequence].items() if saved.length <= past}

@@ -1,0 +1,175 @@
+"""Chooses the context and the offload from what is free, before anything is loaded. The target has first claim."""
+
+import logging
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from localspec.backend import devices, rpc
+from localspec.backend.devices import Device
+from localspec.backend.header import Header
+from localspec.backend.memory import Footprint, Need
+from localspec.backend.placement import Offload, Placement, layer_count, place
+from localspec.errors import ModelError
+from localspec.files import size_text
+from localspec.options import LARGEST_DEFAULT_CONTEXT, SMALLEST_CONTEXT, LoadOptions
+
+log = logging.getLogger("localspec")
+
+GB = 10**9
+# A default context gives way this far to get the whole target onto the GPU, and this far to fit at all.
+_SHORTEST_FOR_SPEED, _SHORTEST_DEFAULT = 4096, 1024
+_CONTEXT_STEP = 256
+# Left on each device for its driver's own buffers, and for the desktop.
+_DEVICE_MARGIN = 512 * 2**20
+
+
+@dataclass(frozen=True)
+class Budget:
+    devices: Sequence[Device]  # workers first, since llama.cpp gives the first device the first layers
+    ram: int
+    ram_with_swap: int
+
+    @classmethod
+    def measure(cls, options: LoadOptions) -> "Budget":
+        found = [device for endpoint in options.workers for device in rpc.connect(endpoint)] + devices.gpus()
+        limit = None if options.max_vram is None else int(options.max_vram * GB)
+        usable = [replace(at, free_bytes=at.free_bytes - _DEVICE_MARGIN if limit is None else limit) for at in found]
+        ram = devices.free_ram() if options.max_ram is None else (int(options.max_ram * GB),) * 2
+        return cls(usable, *ram)
+
+
+@dataclass(frozen=True)
+class Plan:
+    context_size: int
+    target: Placement
+    draft: Placement | None
+    draft_context_size: int
+    ram: int  # what the host needs, with the GPUs that share its memory
+    vram: dict[str, int]  # by device name
+
+
+def plan(options: LoadOptions, budget: Budget, target: Header, draft: Header | None) -> Plan:
+    """The plan may leave out a draft that was not named."""
+    fitter = _Fitter(options, budget, target, draft)
+    wanted = options.ctx_size or _trained_context(target, LARGEST_DEFAULT_CONTEXT)
+    shortest = options.ctx_size or min(wanted, _SHORTEST_DEFAULT)
+    chosen = fitter.longest(shortest, fitter.on_gpu_if_shorter(wanted), budget.ram)
+    if not chosen and draft and options.draft == "auto":
+        log.warning("There is no room for the draft %s beside the model, so it is left out.", draft.path.name)
+        return plan(options, budget, target, None)
+    if not chosen and (chosen := fitter.longest(shortest, shortest, budget.ram_with_swap)):
+        log.warning(
+            "This needs %s of RAM and %s is free, so it may swap.", size_text(chosen.ram), size_text(budget.ram)
+        )
+    if not chosen:
+        raise fitter.refusal(shortest)
+    if chosen.context_size < wanted:
+        log.warning("The context is %s tokens, to fit in memory. --ctx-size sets it.", f"{chosen.context_size:,}")
+    if budget.devices and not chosen.target.offload and fitter.asked_layers != 0:
+        log.warning("Not one layer fits on %s, so the model runs on the CPU.", budget.devices[-1].description)
+    return chosen
+
+
+def _trained_context(header: Header, most: int) -> int:
+    return max(min(header.number("context_length") or most, most), SMALLEST_CONTEXT)
+
+
+class _Fitter:
+    def __init__(self, options: LoadOptions, budget: Budget, target: Header, draft: Header | None) -> None:
+        self._options, self._budget, self._target, self._draft = options, budget, target, draft
+        self._footprints = {id(header): Footprint(header) for header in (target, draft) if header}
+        self._free = {device.name: device.free_bytes for device in budget.devices}
+        is_kernel_named = options.kernel not in ("auto", "off")
+        self.asked_layers = 0 if options.gpu_layers is None and is_kernel_named else options.gpu_layers
+
+    def on_gpu_if_shorter(self, context_size: int) -> int:
+        """A shorter default context, if that is what it takes to offload every layer."""
+        if self._options.ctx_size or not self._budget.devices or self.asked_layers is not None:
+            return context_size
+        sizes = range(context_size, min(context_size, _SHORTEST_FOR_SPEED) - 1, -_CONTEXT_STEP)
+        everything = self._spread(layer_count(self._target), self._budget.devices)
+        return next((size for size in sizes if self._fits(self._target, everything, size, {})), context_size)
+
+    def longest(self, shortest: int, longest: int, ram: int) -> Plan | None:
+        sizes = [*range(longest, shortest, -_CONTEXT_STEP), shortest]
+        first = bisect_left(sizes, True, key=lambda size: not self._shortfall(self._at(size), ram))
+        return self._at(sizes[first]) if first < len(sizes) else None
+
+    def refusal(self, context_size: int) -> ModelError:
+        options, ram = self._options, self._budget.ram_with_swap
+        failed, ways = self._at(context_size), []
+        if shorter := self.longest(min(context_size, _CONTEXT_STEP), context_size, ram):
+            ways.append(f"--ctx-size {shorter.context_size}")
+        if self._draft and _Fitter(options, self._budget, self._target, None).longest(context_size, context_size, ram):
+            ways.append("--draft none")
+        if failed.ram <= ram:
+            ways.append("fewer --gpu-layers" + " or --draft-gpu-layers" * bool(options.draft_gpu_layers))
+        ways += ["a smaller quantization", "more machines (--rpc)"]
+        with_draft = f" and {self._draft.path.name}" if self._draft else ""
+        return ModelError(
+            f"With a context of {context_size:,} tokens, {self._target.path.name}{with_draft} would need "
+            f"{self._shortfall(failed, ram)}. Try {', or '.join(ways)}. "
+            f"--max-{'ram' if failed.ram > ram else 'vram'} GB overrides what is free."
+        )
+
+    def _shortfall(self, plan: Plan, ram: int) -> str | None:
+        if plan.ram > ram:
+            return f"{size_text(plan.ram)} of RAM, and {size_text(ram)} is free"
+        for name, size in plan.vram.items():
+            if size > self._free[name]:
+                return f"{size_text(size)} on {name}, and {size_text(self._free[name])} is free"
+        return None
+
+    def _at(self, context_size: int) -> Plan:
+        vram: dict[str, int] = {}
+        offload = self._offload(self._target, self.asked_layers, context_size, self._budget.devices, vram)
+        target, draft, draft_size = place(self._target, self._options.kernel, offload), None, 0
+        ram = self._claim(self._target, target, context_size, vram)
+        if self._draft:
+            draft_size = _trained_context(self._draft, context_size)
+            asked = self._options.draft_gpu_layers
+            asked = 0 if asked is None and self.asked_layers == 0 else asked
+            local = [device for device in self._budget.devices if not device.is_remote]
+            # A draft takes many small steps, each of which would wait for every device that it is on.
+            roomiest = sorted(local, key=lambda device: device.free_bytes - vram.get(device.name, 0))[-1:]
+            offload = self._offload(self._draft, asked, draft_size, roomiest, vram)
+            if asked is None and Placement(offload).gpu_layers < layer_count(self._draft):
+                offload = ()
+            draft = place(
+                self._draft, "auto" if offload and self._options.kernel != "off" else self._options.kernel, offload
+            )
+            ram += self._claim(self._draft, draft, draft_size, vram)
+        return Plan(context_size, target, draft, draft_size, ram, vram)
+
+    def _offload(
+        self, header: Header, asked: int | None, context_size: int, among: Sequence[Device], taken: dict[str, int]
+    ) -> Offload:
+        most = layer_count(header) if among else 0
+        if asked is not None:
+            return self._spread(most if asked < 0 else min(asked, most), among)
+        choices = (self._spread(layers, among) for layers in range(most, 0, -1))
+        return next((offload for offload in choices if self._fits(header, offload, context_size, taken)), ())
+
+    def _spread(self, layers: int, among: Sequence[Device]) -> Offload:
+        """In proportion to the devices' free memory."""
+        shares = [max(device.free_bytes, 1) for device in among]
+        ends = [round(layers * sum(shares[:count]) / sum(shares)) if count else 0 for count in range(len(among) + 1)]
+        return [(at, end - start) for at, start, end in zip(among, ends, ends[1:], strict=False) if end > start]
+
+    def _fits(self, header: Header, offload: Offload, context_size: int, taken: dict[str, int]) -> bool:
+        sizes = self._need(header, Placement(offload), context_size).devices
+        return all(size + taken.get(at.name, 0) <= at.free_bytes for (at, _), size in zip(offload, sizes, strict=True))
+
+    def _claim(self, header: Header, placement: Placement, context_size: int, vram: dict[str, int]) -> int:
+        """Adds the model's share of each device to `vram`, and returns the RAM that it takes."""
+        need = self._need(header, placement, context_size)
+        ram = need.ram
+        for (device, _), size in zip(placement.offload, need.devices, strict=True):
+            vram[device.name] = vram.get(device.name, 0) + size
+            ram += size * device.shares_ram
+        return ram
+
+    def _need(self, header: Header, placement: Placement, context_size: int) -> Need:
+        cache_type = self._options.cache_type if header is self._target else "f16"
+        return self._footprints[id(header)].need(placement, context_size, self._options.parallel, cache_type)

@@ -1,0 +1,147 @@
+"""Lists and downloads a hub repository's files. The hub's own client sends the requests, but cannot resume one."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote
+
+from tqdm import tqdm
+
+from localspec import files
+from localspec.errors import LocalspecError, ModelError
+
+_QUIET_SECONDS = 60
+_ATTEMPTS = 3
+_MOST_PAGES = 50
+_CHUNK = 1 << 20
+_PARTIAL_CONTENT = 206
+
+
+class RemoteFile(NamedTuple):
+    repository: str
+    revision: str
+    path: str
+    size: int
+    version: str  # changes with the content
+    sha256: str | None
+
+
+class RefusedError(ModelError):
+    """The hub answered, and will not give this."""
+
+
+class _ConnectionError(ModelError):
+    pass
+
+
+def list_files(repository: str, revision: str = "main") -> list[RemoteFile]:
+    from huggingface_hub import constants, get_session
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    # Not list_repo_tree, which retries for half a minute when there is no network.
+    url, listed = f"{constants.ENDPOINT}/api/models/{repository}/tree/{quote(revision, safe='')}?recursive=true", []
+    with _hub_errors(repository):
+        for _ in range(_MOST_PAGES):
+            response = get_session().get(url, headers=build_hf_headers(), follow_redirects=True, timeout=_QUIET_SECONDS)
+            hf_raise_for_status(response)
+            listed += [
+                RemoteFile(
+                    repository, revision, file["path"], file["size"], file["oid"], file.get("lfs", {}).get("oid")
+                )
+                for file in response.json()
+                if file["type"] == "file"
+            ]
+            if not (url := response.links.get("next", {}).get("url", "")):
+                break
+    return listed
+
+
+def staged(remote: RemoteFile, folder: Path) -> Path:
+    """Where the bytes gather. The name is ours, so a repository cannot choose where we write."""
+    return folder / f"{hashlib.sha256(f'{remote.path} {remote.version}'.encode()).hexdigest()[:24]}.download"
+
+
+def download(remote: RemoteFile, folder: Path) -> Path:
+    """Fetches what `staged` still lacks, and checks the whole."""
+    path = staged(remote, folder)
+    path.touch()
+    failures = 0
+    while (before := path.stat().st_size) < remote.size:
+        try:
+            _append(remote, path, before)
+            if path.stat().st_size <= before:
+                raise _ConnectionError(f"The hub sends no more of {remote.path}. Try again later.")
+        except _ConnectionError:
+            failures = 0 if path.stat().st_size > before else failures + 1
+            if failures == _ATTEMPTS:
+                raise
+    if path.stat().st_size != remote.size or (remote.sha256 and _sha256(path) != remote.sha256):
+        path.unlink()
+        raise ModelError(f"{remote.path} from {remote.repository} arrived damaged, and was deleted. Try again.")
+    return path
+
+
+def _append(remote: RemoteFile, path: Path, start: int) -> None:
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    url = hf_hub_url(remote.repository, remote.path, revision=remote.revision)
+    headers = {**build_hf_headers(), "Accept-Encoding": "identity", **({"Range": f"bytes={start}-"} if start else {})}
+    with (
+        _hub_errors(remote.repository),
+        get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=_QUIET_SECONDS) as response,
+    ):
+        if response.is_error:
+            response.read()
+        hf_raise_for_status(response)
+        start = start if response.status_code == _PARTIAL_CONTENT else 0
+        label = remote.path.rpartition("/")[2]
+        with (
+            tqdm(total=remote.size, initial=start, desc=label, unit="B", unit_scale=True, disable=None) as progress,
+            path.open("ab" if start else "wb", buffering=0) as file,
+        ):
+            for chunk in response.iter_bytes():
+                progress.update(len(chunk))
+                while chunk:
+                    chunk = chunk[file.write(chunk) :]
+                if file.tell() > remote.size:
+                    return
+
+
+def _sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+@contextmanager
+def _hub_errors(repository: str) -> Iterator[None]:
+    from huggingface_hub import constants, errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise RefusedError(
+            f"{repository} is gated. Accept its terms at {constants.ENDPOINT}/{repository}, then set HF_TOKEN or run "
+            "`hf auth login`."
+        ) from error
+    except errors.RepositoryNotFoundError as error:
+        raise RefusedError(f"The hub has no {repository}. Check the name; if it is private, set HF_TOKEN.") from error
+    except errors.RevisionNotFoundError as error:
+        raise RefusedError(f"{repository} has no such branch or commit. Check the URL.") from error
+    except errors.OfflineModeIsEnabled as error:
+        raise ModelError(f"{repository} is not stored, and HF_HUB_OFFLINE is set. Unset it to download.") from error
+    except Exception as error:  # the hub's client raises its own errors, its HTTP library's and plain OSErrors
+        if isinstance(error, LocalspecError) or files.is_disk_full(error):
+            raise
+        if status := getattr(getattr(error, "response", None), "status_code", None):
+            raise RefusedError(f"The hub refused {repository} (HTTP {status}). Try again later.") from error
+        why = str(error).partition("\n")[0][:200] or type(error).__name__
+        raise _ConnectionError(
+            f"Cannot reach {constants.ENDPOINT} for {repository} ({why}). Check the network and run the command "
+            "again, which resumes. `localspec list` shows the models that need no network."
+        ) from error

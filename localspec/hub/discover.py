@@ -1,0 +1,174 @@
+"""Finds the GGUF files on this machine, where other programs keep them too. No model file is opened."""
+
+import json
+import os
+import sys
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from localspec import files
+from localspec.backend.header import SPLIT_PART, parts_of
+from localspec.errors import InvalidInputError
+from localspec.hub import catalog
+from localspec.hub.reference import is_companion, is_later_part, quantization_in
+
+STORE = "localspec"
+_DEEPEST = 6
+_MOST_FOLDERS = 20_000
+_OLLAMA_MODEL = "application/vnd.ollama.image.model"
+_OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
+
+
+class Found(NamedTuple):
+    name: str
+    path: Path
+    origin: str
+    repository: str | None = None
+
+    def answers_to(self, typed: str) -> bool:
+        names = self.name, self.name.removesuffix(":latest"), self.path.name, _stem(self.path)
+        return folded(typed) in map(folded, names)
+
+
+def folded(name: str) -> str:
+    """macOS stores accents apart from their letters, and people type them joined."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def discover() -> list[Found]:
+    """Each name is unique. Where two models would share one, the later gets its origin, or else its path."""
+    sources = _loose(Path("models"), "./models"), _store(), _hub_caches(), _ollama(), _lm_studio(), _llama_cpp()
+    found: dict[str, Found] = {}
+    for model in (model for source in sources for model in source):
+        names = model.name, f"{model.origin.lower().replace(' ', '-').lstrip('./')}:{model.name}", str(model.path)
+        earlier = found.get(folded(model.name))
+        if not earlier or os.path.realpath(earlier.path) != os.path.realpath(model.path):
+            name = next((name for name in names if folded(name) not in found), str(model.path))
+            found[folded(name)] = model._replace(name=name)
+    return list(found.values())
+
+
+def name_of(path: Path) -> str:
+    """For display. Ollama's files are named by their hashes."""
+    if path.name.startswith("sha256-"):
+        return next((model.name for model in _ollama() if model.path == path), path.name)
+    return path.name.removesuffix(".gguf")
+
+
+def _store() -> Iterator[Found]:
+    for path in _gguf_files(catalog.store()):
+        if catalog.repository_store() in path.parent.parents:
+            yield _in_repository(path, path.parent.relative_to(catalog.repository_store()).as_posix(), STORE)
+        else:
+            entry = catalog.find(path.name)
+            yield Found(entry.name if entry else _stem(path), path, STORE)
+
+
+def _hub_caches() -> Iterator[Found]:
+    default = _setting("HF_HOME", _cache_home() / "huggingface") / "hub"
+    cache = _setting("HF_HUB_CACHE", _setting("HUGGINGFACE_HUB_CACHE", default))
+    for root, origin in (cache, "Hugging Face"), (_setting("LLAMA_CACHE", cache), "llama.cpp"):
+        for folder in _entries(root):
+            if not folder.name.startswith("models--"):
+                continue
+            seen, current = set(), _small_text(folder / "refs/main")
+            for snapshot in sorted(_entries(folder / "snapshots"), key=lambda snapshot: snapshot.name != current):
+                for path in _gguf_files(snapshot):
+                    if path.name not in seen:
+                        seen.add(path.name)
+                        yield _in_repository(path, folder.name.removeprefix("models--").replace("--", "/", 1), origin)
+
+
+def _ollama() -> Iterator[Found]:
+    own = Path.home() / ".ollama/models"
+    for root in dict.fromkeys([_setting("OLLAMA_MODELS", own), own, _OLLAMA_SERVICE]):
+        for manifest in _files(root / "manifests"):
+            with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):  # not a manifest
+                *name, tag = manifest.relative_to(root / "manifests").parts
+                if name and name[0].endswith(".ollama.ai"):
+                    name = name[2:] if name[1:2] == ["library"] else name[1:]
+                for layer in json.loads(_small_text(manifest))["layers"]:
+                    if layer["mediaType"] == _OLLAMA_MODEL:
+                        blob = Path(layer["digest"].replace(":", "-")).name
+                        yield Found(f"{'/'.join(name)}:{tag}", root / "blobs" / blob, "Ollama")
+
+
+def _lm_studio() -> Iterator[Found]:
+    pointed = _small_text(Path.home() / ".lmstudio-home-pointer")
+    homes = [*([Path(pointed)] if pointed else []), Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
+    for root in dict.fromkeys(home / "models" for home in homes):
+        for path in _gguf_files(root):
+            folders = path.relative_to(root).parts[:-1]
+            yield (
+                _in_repository(path, "/".join(folders[:2]), "LM Studio")
+                if folders
+                else Found(_stem(path), path, "LM Studio")
+            )
+
+
+def _llama_cpp() -> Iterator[Found]:
+    caches = {"darwin": Path.home() / "Library/Caches", "win32": _setting("LOCALAPPDATA", Path.home())}
+    root = _setting("LLAMA_CACHE", caches.get(sys.platform, _cache_home()) / "llama.cpp")
+    return (model for model in _loose(root, "llama.cpp") if "snapshots" not in model.path.relative_to(root).parts)
+
+
+def _loose(root: Path, origin: str) -> Iterator[Found]:
+    return (Found(_stem(path), path, origin) for path in _gguf_files(root))
+
+
+def _in_repository(path: Path, repository: str, origin: str) -> Found:
+    tag = None if is_companion(path.name) else quantization_in(path.name)
+    return Found(f"{repository}:{tag or _stem(path)}", path, origin, repository)
+
+
+def _stem(path: Path) -> str:
+    return Path(SPLIT_PART.sub(r"\3", path.name)).stem if path.suffix.lower() == ".gguf" else path.name
+
+
+def _gguf_files(root: Path) -> Iterator[Path]:
+    """A split model counts once. One that lacks its first part is still given, to be reported."""
+    firsts = (parts_of(path)[0] if is_later_part(path.name) else path for path in _files(root))
+    return iter(dict.fromkeys(path for path in firsts if path.suffix.lower() == ".gguf"))
+
+
+def _files(root: Path) -> Iterator[Path]:
+    """Follows links, but enters no folder twice."""
+    folders = [(root, 0)]
+    entered: set[str] = set()
+    while folders and len(entered) < _MOST_FOLDERS:
+        folder, depth = folders.pop(0)
+        with suppress(OSError, ValueError):
+            if (real := os.path.realpath(folder)) in entered:
+                continue
+            entered.add(real)
+            for path in _entries(folder):
+                if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir can raise
+                    yield path
+                elif depth < _DEEPEST:
+                    folders.append((path, depth + 1))
+
+
+def _entries(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except (OSError, ValueError):
+        return []
+
+
+def _small_text(path: Path) -> str:
+    try:
+        return files.read_text(path).strip() if path.is_file() and path.stat().st_size < 1 << 20 else ""
+    except (OSError, InvalidInputError):
+        return ""
+
+
+def _setting(variable: str, default: Path) -> Path:
+    chosen = os.environ.get(variable)
+    return files.expand(chosen) if chosen else default
+
+
+def _cache_home() -> Path:
+    return _setting("XDG_CACHE_HOME", Path.home() / ".cache")

@@ -1,0 +1,88 @@
+"""`org/repo[:QUANT]` and hub URLs, and which of a repository's files they mean."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from localspec.backend.header import SPLIT_PART
+from localspec.errors import ModelError
+
+_WORD = r"[A-Za-z0-9](?:[\w.-]{0,94}[A-Za-z0-9_])?"
+_NAME = re.compile(rf"({_WORD}/{_WORD})(?::([\w.-]{{1,200}}))?", re.ASCII)
+_URL = re.compile(
+    rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/({_WORD}/{_WORD})"
+    r"(?::([\w.-]{1,200})|/(?:blob|resolve|tree)/([^/?#]+)(?:/([^?#]*))?)?/?(?:\?([^#]*))?(?:#.*)?",
+    re.ASCII | re.IGNORECASE,
+)
+_QUANTIZATION = re.compile(
+    r"(?<![a-z0-9])((?:UD-)?(?:[IT]?Q\d(?:_(?:\d|[KSML]|X{1,2}[SL]|NL)){1,3}|B?F16|FP?16|F32|MXFP4(?:_MOE)?))(?![a-z0-9])",
+    re.IGNORECASE,
+)
+# What a repository's name alone means, best first.
+_PREFERRED = ("Q4_K_M", "UD-Q4_K_XL", "Q4_K_S", "Q4_0", "IQ4_XS", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0")
+_COMPANIONS = ("mmproj", "mtp-", "imatrix", "eagle3", "dflash")
+
+
+class Reference(NamedTuple):
+    repository: str
+    quantization: str | None = None
+    file: str | None = None
+    revision: str = "main"
+
+
+def parse(text: str) -> Reference | None:
+    if url := _URL.fullmatch(text):
+        shown = re.search(r"show_file_info=([^&]+)", url[5] or "")
+        path = unquote(shown[1] if shown else url[4] or "")
+        return Reference(url[1], url[2], path if path.lower().endswith(".gguf") else None, unquote(url[3] or "main"))
+    name = _NAME.fullmatch(text)
+    # A mistyped path must not be sent to the hub.
+    if not name or name[1].lower().endswith(".gguf") or os.path.isdir(text.partition("/")[0]):  # noqa: PTH112
+        return None
+    return Reference(name[1], name[2])
+
+
+def quantization_in(file_name: str) -> str | None:
+    found = _QUANTIZATION.findall(file_name)
+    return found[-1].upper() if found else None
+
+
+def is_companion(file_name: str) -> bool:
+    """Whether the name is that of a file which goes with a model, and is not one."""
+    return file_name.lower().startswith(_COMPANIONS) or "mmproj" in file_name.lower()
+
+
+def is_later_part(file_name: str) -> bool:
+    part = SPLIT_PART.search(file_name)
+    return part is not None and int(part[1]) > 1
+
+
+def preference(path: str) -> tuple[int, bool, int]:
+    """Sorts a repository's files: the usual quantization first, and one file before a split copy."""
+    quantization = quantization_in(path)
+    rank = _PREFERRED.index(quantization) if quantization in _PREFERRED else len(_PREFERRED)
+    return rank, bool(SPLIT_PART.search(path)), len(path)
+
+
+def choose(reference: Reference, paths: Sequence[str]) -> list[str]:
+    """The paths of the one model that is meant, among a repository's GGUF files."""
+    if reference.file:
+        whole = SPLIT_PART.sub("", reference.file).lower()
+        fitting = [path for path in paths if SPLIT_PART.sub("", path).lower() == whole]
+    else:
+        fitting = [path for path in paths if not is_companion(PurePosixPath(path).name)]
+    offered = ", ".join(sorted({quantization_in(path) or path for path in paths if not is_companion(path)}))
+    if wanted := reference.quantization:
+        fitting = [
+            path for path in fitting if wanted.upper() in (quantization_in(path), PurePosixPath(path).stem.upper())
+        ]
+    if not fitting:
+        raise ModelError(
+            f"{reference.repository} has no {reference.file or reference.quantization or 'model'}. "
+            f"It has: {offered or 'nothing that runs by itself'}. Name one as {reference.repository}:QUANT."
+        )
+    best = SPLIT_PART.sub("", min(fitting, key=preference))
+    return sorted(path for path in paths if SPLIT_PART.sub("", path) == best)

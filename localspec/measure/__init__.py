@@ -1,0 +1,1 @@
+"""Private. Measurements that users run on their own models."""
