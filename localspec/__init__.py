@@ -5,8 +5,9 @@ The names in `__all__` are the whole public API. Every submodule is private and 
 
 from localspec.api import Model, load
 from localspec.errors import ContextOverflowError, InvalidInputError, LocalspecError, ModelError, StorageError
-from localspec.events import Event, ModelInfo, Reply, Timings, Usage
-from localspec.request import Message, RequestOptions
+from localspec.events import Event, Logprob, ModelInfo, Reply, Timings, ToolCall, Usage
+from localspec.messages import Message
+from localspec.request import RequestOptions
 
 __version__ = "0.1.0"
 
@@ -15,6 +16,7 @@ __all__ = [
     "Event",
     "InvalidInputError",
     "LocalspecError",
+    "Logprob",
     "Message",
     "Model",
     "ModelError",
@@ -23,6 +25,7 @@ __all__ = [
     "RequestOptions",
     "StorageError",
     "Timings",
+    "ToolCall",
     "Usage",
     "__version__",
     "load",

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 from typing_extensions import Self, Unpack
 
+from localspec.checks import check_text
 from localspec.errors import LocalspecError
 from localspec.events import Event, ModelInfo, Reply
+from localspec.messages import Message, as_messages
 from localspec.options import LoadOptions, PathOrName
-from localspec.request import Message, Request, RequestOptions, Settings, as_messages, check_text
+from localspec.request import Request, RequestOptions, Settings
 
 if TYPE_CHECKING:
     from localspec.engine import Engine
@@ -56,7 +58,7 @@ def load(
 
 
 class Model:
-    """A loaded model, made by `load`. Threads may share it: requests that overlap take turns."""
+    """A loaded model, made by `load`. Threads may share it: up to `parallel` requests are verified together."""
 
     info: ModelInfo
 
@@ -88,7 +90,7 @@ class Model:
     def count_tokens(self, messages: str | Sequence[Message]) -> int:
         """How much of the context these messages take, with the template's own text."""
         with self._lock:
-            return len(self._open_engine().tokenize(as_messages(messages)))
+            return len(self._open_engine().prompter.tokens(Request(as_messages(messages), self._defaults)))
 
     def close(self) -> None:
         """Frees the models. Closing twice is harmless."""

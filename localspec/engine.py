@@ -1,61 +1,63 @@
-"""The queue of requests, and the prompt cache between them. Private, and not safe for threads by itself."""
+"""The queue of requests, and which of them each round advances. Private, and not safe for threads by itself."""
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from localspec.core.accept import RULES
-from localspec.core.job import Job
+from localspec.core.job import Job, Observer
 from localspec.core.planner import Planner
+from localspec.core.relaxed import Relaxation
 from localspec.core.round import run_round
 from localspec.core.sampling import Sampler
-from localspec.core.types import Backend, Tokenizer
+from localspec.core.types import Backend, Tokenizer, shared_prefix
 from localspec.drafters.bridge import BridgedModel
 from localspec.drafters.combined import CombinedDrafter
 from localspec.drafters.lookup import History, Lookup
 from localspec.drafters.model import DraftModel
-from localspec.errors import ContextOverflowError, InvalidInputError, LocalspecError
+from localspec.errors import InvalidInputError, LocalspecError
 from localspec.events import Event, Reply
-from localspec.request import Message, Request, Settings
+from localspec.messages import Message
+from localspec.request import MOST_DRAFT_TOKENS, Request, Settings
+from localspec.slots import Slots
+from localspec.text.prompter import Prepared, Prompter
 from localspec.writer import ReplyWriter
 
-# Text with more characters than this for each token of context is refused without being tokenized.
-_MOST_CHARACTERS_PER_TOKEN = 64
 _PREDICTED_CHARACTERS_PER_TOKEN = 16
-_SEQUENCE = 0
+# A request joins others only if each could then write this share of the context, so that it is not put back at once.
+_HEADROOM_SHARE = 1 / 64
 
 
 @dataclass(eq=False)
 class Ticket:
     """An accepted request. Its events gather here, ending in one with the reply, unless it gets an `error`."""
 
-    prompt: list[int]
-    settings: Settings
+    request: Request
+    prepared: Prepared
+    observer: Observer | None = None
     events: deque[Event] = field(default_factory=deque)
     error: LocalspecError | None = None
     cancelled: bool = False
+    started: tuple[Job, ReplyWriter] | None = None
 
-
-@dataclass
-class _Running:
-    ticket: Ticket
-    job: Job
-    writer: ReplyWriter
-    cached_tokens: int
+    @property
+    def tokens(self) -> list[int]:
+        return self.started[0].tokens if self.started else self.prepared.tokens
 
 
 @dataclass(kw_only=True)
 class Engine:
     target: Backend
     tokenizer: Tokenizer
-    render: Callable[[list[Message]], str]
+    prompter: Prompter
     planner: Planner
     # Where logits depend on the batch, this gives a seeded request a planner that no timing or history affects.
     frozen_planner: Callable[[], Planner] | None = None
     draft: Backend | None = None
     draft_tokenizer: Tokenizer | None = None  # only if its ids are not the target's
     lookup: bool = True
-    chat_stops: tuple[str, ...] = ()
+    parallel: int = 1
+    sequences: int = 1
 
     def __post_init__(self) -> None:
         self._model: DraftModel | None = None
@@ -63,93 +65,135 @@ class Engine:
             self._model = BridgedModel(self.draft, self.draft_tokenizer, self.tokenizer)
         elif self.draft:
             self._model = DraftModel(self.draft, self.target.vocabulary_size)
-        self._history = History()
+        self._history, self._slots = History(), Slots(self.target, self.draft, self.sequences)
         self._waiting: deque[Ticket] = deque()
-        self._running: _Running | None = None
+        self._running: dict[Ticket, Job] = {}  # the oldest first
 
     @property
     def busy(self) -> bool:
         return bool(self._running or self._waiting)
 
     def tokenize(self, prompt: str | list[Message]) -> list[int]:
-        text = prompt if isinstance(prompt, str) else self.render(prompt)
-        if len(text) > _MOST_CHARACTERS_PER_TOKEN * self.target.context_size:
-            raise self._overflow(f"{len(text):,} characters")
-        return self.tokenizer.tokenize(text)
+        return self.prompter.tokens(Request(prompt, Settings()))
 
-    def submit(self, request: Request) -> Ticket:
+    def submit(self, request: Request, observer: Observer | None = None) -> Ticket:
         """Accepts the request or raises, before any work is done on it."""
-        prompt, settings = self.tokenize(request.prompt), request.settings
-        if not prompt:
-            raise InvalidInputError("The prompt is empty. Give the model some text.")
-        if len(prompt) >= self.target.context_size:
-            raise self._overflow(f"{len(prompt):,} tokens")
-        if (largest := max(settings.logit_bias, default=0)) >= self.target.vocabulary_size:
+        if (largest := max(request.settings.logit_bias, default=0)) >= self.target.vocabulary_size:
             raise InvalidInputError(
                 f"logit_bias names token {largest}, but this model's ids end at {self.target.vocabulary_size - 1}."
             )
-        if self.chat_stops and not isinstance(request.prompt, str):
-            settings = settings.updated({"stop": [*self.chat_stops, *settings.stop]})
-        self._waiting.append(Ticket(prompt, settings))
+        self._waiting.append(Ticket(request, self.prompter.prepare(request), observer))
         return self._waiting[-1]
 
-    def run(self, request: Request) -> Reply:
+    def run(self, request: Request, observer: Observer | None = None) -> Reply:
         """Submits the request and steps until it is answered."""
-        ticket = self.submit(request)
+        ticket = self.submit(request, observer)
         while self.busy:
             self.step()
         if ticket.error:
             raise ticket.error
         return next(event.reply for event in ticket.events if event.reply)
 
+    def forget(self) -> None:
+        """Empties the prompt cache."""
+        self._slots.clear_idle()
+
     def step(self) -> None:
-        """Runs one round of the request whose turn it is."""
-        if self._running and self._running.ticket.cancelled:
-            self._running = None
-        while not self._running and self._waiting:
-            ticket = self._waiting.popleft()
-            self._running = None if ticket.cancelled else self._start(ticket)
-        if not (running := self._running):
-            return
+        """Runs one round of every request that has its turn."""
         try:
-            run_round(self.target, [running.job])
+            self._schedule()
+            if self._running:
+                run_round(self.target, list(self._running.values()))
         except BaseException as error:
             # Half a round cannot be resumed. The next request rewinds the caches for itself.
-            self._running = None
+            for ticket in list(self._running):
+                ticket.error = error if isinstance(error, LocalspecError) else LocalspecError("Interrupted.")
+                self._stop(ticket)
             if not isinstance(error, LocalspecError):
-                running.ticket.error = LocalspecError("Interrupted.")
                 raise
-            running.ticket.error = error
-            return
-        if running.job.finished:
-            self._running = None
-            running.writer.finish(running.job, running.cached_tokens)
-            if self.lookup and running.ticket.settings.lookup_history:
-                self._history.add(running.job.tokens[len(running.ticket.prompt) :])
+        for ticket in [ticket for ticket, job in self._running.items() if job.finished]:
+            self._finish(ticket)
 
-    def _start(self, ticket: Ticket) -> _Running:
-        settings, prompt = ticket.settings, ticket.prompt
-        planner, history = self.planner, self._history if settings.lookup_history else None
-        if self.frozen_planner and settings.seed is not None:
-            # To repeat, the request must be cut into the same batches each time, its prompt too.
-            planner, history = self.frozen_planner(), None
-            for backend in filter(None, (self.target, self.draft)):
-                backend.rewind(_SEQUENCE, ())
+    def _schedule(self) -> None:
+        for ticket in [ticket for ticket in self._running if ticket.cancelled]:
+            self._stop(ticket)
+        # The newest gives way when the cache is full. It keeps its text, and reads again what it loses.
+        while self._cells_in_use() > self.target.context_size:
+            self._waiting.appendleft(next(reversed(self._running)))
+            self._stop(self._waiting[0])
+        while self._waiting and (self._waiting[0].cancelled or self._may_start(self._waiting[0])):
+            if not (ticket := self._waiting.popleft()).cancelled:
+                self._start(ticket)
+        if self._running:
+            self._slots.make_room(self._cells_in_use() + MOST_DRAFT_TOKENS * len(self._running))
+
+    def _cells_in_use(self) -> int:
+        return sum(len(job.tokens) for job in self._running.values())
+
+    def _may_start(self, ticket: Ticket) -> bool:
+        if not self._running:
+            return True
+        size, count = self.target.context_size, len(self._running) + 1
+        fits = self._cells_in_use() + len(ticket.tokens) + count * _HEADROOM_SHARE * size <= size
+        if not fits or count > min(self.parallel, self.target.batch_size // 2):
+            return False
+        # If another is reading the same long start, it is quicker to wait and copy that.
+        unread = (shared_prefix(job.tokens, ticket.tokens) - job.cached for job in self._running.values())
+        return max(unread) <= self.target.batch_size // 4 and not any(map(self._runs_alone, (ticket, *self._running)))
+
+    def _runs_alone(self, ticket: Ticket) -> bool:
+        """To repeat, such a request must be cut into the same batches each time, its prompt too."""
+        return bool(self.frozen_planner) and ticket.request.settings.seed is not None
+
+    def _start(self, ticket: Ticket) -> None:
+        if self._runs_alone(ticket):
+            self.forget()
+        job, writer = ticket.started or self._new_job(ticket)
+        job.sequence = self._slots.take(job.tokens)
+        self._running[ticket] = job
+        job.cached = self.target.rewind(job.sequence, job.tokens)
+        if self._model:
+            self._model.unread(job, ())  # which drops what its cache holds of another text
+        if not ticket.started:
+            ticket.started, writer.cached_tokens = (job, writer), job.cached
+
+    def _stop(self, ticket: Ticket) -> None:
+        self._slots.release(self._running.pop(ticket).sequence)
+
+    def _finish(self, ticket: Ticket) -> None:
+        assert ticket.started
+        job, writer = ticket.started
+        self._stop(ticket)
+        if job.error:
+            ticket.error = job.error
+            return
+        writer.finish(job)
+        if self.lookup and ticket.request.settings.lookup_history:
+            self._history.add(job.tokens[len(ticket.prepared.tokens) :])
+
+    def _new_job(self, ticket: Ticket) -> tuple[Job, ReplyWriter]:
+        settings, prompt = ticket.request.settings, ticket.prepared.tokens
+        planner = self.frozen_planner() if self.frozen_planner and self._runs_alone(ticket) else self.planner
+        # A lossy rule could let another request's text into this one's.
+        uses_history = settings.lookup_history and not settings.is_lossy and planner is self.planner
         forced = None if settings.draft_tokens == "auto" else settings.draft_tokens
+        lookup = self._lookup(settings, self._history if uses_history else None)
         room = self.target.context_size - len(prompt)
-        writer = ReplyWriter(self.tokenizer, settings.stop, ticket.events)
+        writer = ReplyWriter(self.tokenizer, ticket.prepared, settings, ticket.events)
         job = Job(
-            sequence=_SEQUENCE,
+            sequence=0,
             tokens=list(prompt),
-            cached=self.target.rewind(_SEQUENCE, prompt),
+            cached=0,
             remaining=min(settings.max_tokens or room, room),
-            sampler=Sampler(settings, prompt),
-            rule=RULES[settings.accept],
-            drafter=CombinedDrafter(self._lookup(settings, history), self._model, forced, self.tokenizer.is_end),
+            sampler=Sampler(settings, prompt, ticket.prepared.constraint, ticket.request.choice),
+            rule=RULES["exact" if settings.is_lossy else settings.accept],
+            relaxation=Relaxation(settings, self.tokenizer.is_end) if settings.is_lossy else None,
+            drafter=CombinedDrafter(lookup, self._model, forced, self.tokenizer.is_end),
             planner=planner,
             write=writer.write,
+            observer=ticket.observer,
         )
-        return _Running(ticket, job, writer, job.cached)
+        return job, writer
 
     def _lookup(self, settings: Settings, history: History | None) -> Lookup | None:
         if not (self.lookup or settings.prediction):
@@ -157,9 +201,3 @@ class Engine:
         # What no reply could reach is left out, which can only cost speed.
         text = settings.prediction[: _PREDICTED_CHARACTERS_PER_TOKEN * self.target.context_size]
         return Lookup(history, self.tokenizer.tokenize(text, is_prompt=False) if text else (), self.lookup)
-
-    def _overflow(self, size: str) -> ContextOverflowError:
-        return ContextOverflowError(
-            f"The prompt has {size}, which leaves no room for a reply in a context of {self.target.context_size:,} "
-            "tokens. Shorten it, or raise --ctx-size."
-        )

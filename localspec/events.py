@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-Source = Literal["target", "draft", "lookup", "prediction"]
-FinishReason = Literal["stop", "length"]
+Source = Literal["target", "draft", "lookup", "prediction", "grammar"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +18,8 @@ class Usage:
     completion_tokens: int
     accepted_prediction_tokens: int
     rejected_prediction_tokens: int
+    thinking_tokens: int = 0
+    relaxed_tokens: int = 0  # those that a lossy rule admitted and exact decoding would have refused
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,25 @@ class Timings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call that the model asks for."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logprob:
+    """The target's, at temperature 1, after penalties, bias and grammar. `piece` may be part of a character."""
+
+    token: int
+    piece: bytes
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reply:
     """A finished reply."""
 
@@ -40,6 +61,11 @@ class Reply:
     usage: Usage
     timings: Timings
     tokens: tuple[int, ...] = ()
+    thinking: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    stop_text: str | None = None  # the stop that ended it
+    lossy_rule: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +75,11 @@ class Event:
     text: str = ""
     source: Source = "target"
     reply: Reply | None = None
+    thinking: str = ""
+    tool_call: ToolCall | None = None
+    logprobs: tuple[Logprob, ...] = ()  # of the tokens since the last event
+    drafted: int = 0  # so far, as in `Timings`
+    accepted: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

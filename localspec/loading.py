@@ -22,7 +22,8 @@ from localspec.events import ModelInfo
 from localspec.hub.discover import name_of
 from localspec.hub.pair import ModelFiles, model_files, token_difference
 from localspec.options import LoadOptions
-from localspec.text.template import CHATML, CHATML_STOP, ChatTemplate
+from localspec.text.prompter import Prompter
+from localspec.text.template import CHATML, ChatTemplate
 
 log = logging.getLogger("localspec")
 
@@ -46,7 +47,7 @@ def load_engine(
 
     def load(header: Header, placement: Placement, size: int, cache_type: str = "f16") -> Context:
         weights = resources.enter_context(closing(Weights(header, placement)))
-        return resources.enter_context(closing(Context(weights, size, threads, options.parallel, cache_type)))
+        return resources.enter_context(closing(Context(weights, size, threads, options.sequences, cache_type)))
 
     target, draft = load(header, plan.target, plan.context_size, options.cache_type), None
     weights = target.weights
@@ -86,13 +87,14 @@ def load_engine(
     engine = Engine(
         target=target,
         tokenizer=weights.vocabulary,
-        render=template.render,
+        prompter=Prompter(weights.vocabulary, template, target.context_size),
         planner=planner,
         frozen_planner=None if info.identical_to_plain else frozen_planner,
         draft=draft,
         draft_tokenizer=draft.weights.vocabulary if draft and is_bridged else None,
         lookup=options.lookup,
-        chat_stops=() if template_source or weights.chat_template else (CHATML_STOP,),
+        parallel=options.parallel,
+        sequences=options.sequences,
     )
     return engine, info
 

@@ -6,8 +6,8 @@ import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from localspec.checks import check_choice, check_integer, check_number
 from localspec.errors import InvalidInputError
-from localspec.request import check_choice, check_integer, check_number
 
 INSTRUCTION_SETS = ("avx512", "avxvnni", "avx2", "neon")  # the likely fastest first
 KERNELS = ("auto", "off", *INSTRUCTION_SETS)
@@ -39,6 +39,11 @@ class LoadOptions:
     max_ram: float | None = None  # in GB, as is max_vram
     max_vram: float | None = None
     parallel: int = 1
+    spare_sequences: int = 0  # for conversations that are between turns
+
+    @property
+    def sequences(self) -> int:
+        return self.parallel + self.spare_sequences
 
     @property
     def workers(self) -> list[str]:
@@ -68,6 +73,17 @@ class LoadOptions:
                 f"rpc must be up to {MOST_WORKERS} workers, each HOST:PORT with a name or an IPv4 address, "
                 f"not {reprlib.repr(self.rpc)}."
             )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str
+    port: int
+    api_key: str | None
+    allowed_hosts: Sequence[str]
+    allowed_origins: Sequence[str]
+    idle_seconds: float | None
+    ping_seconds: float | None
 
 
 def _is_endpoint(text: str) -> bool:

@@ -1,27 +1,31 @@
-"""What a caller asks for, checked as it is made. Private: `Message` and `RequestOptions` are exported by name."""
+"""What a caller asks for, checked as it is made. Private: `RequestOptions` is exported by name."""
 
 import math
-import reprlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, TypedDict, cast
+from typing import Any, Literal, TypedDict
 
+from localspec.checks import (
+    LARGEST_SCHEMA,
+    check_choice,
+    check_integer,
+    check_number,
+    check_text,
+    checked_object,
+    invalid,
+)
 from localspec.errors import InvalidInputError
+from localspec.messages import Message, checked_tools
 
-ACCEPT_RULES = ("exact", "rejection")
+LOSSLESS_RULES = ("exact", "rejection")
 MOST_DRAFT_TOKENS = 32
 MOST_STOPS = 64
 LONGEST_STOP = 1024
-MOST_MESSAGES = 100_000
+MOST_LOGPROBS = 20
+
 
 DraftTokens = int | Literal["auto"]
-
-
-class Message(TypedDict):
-    """One turn of a conversation."""
-
-    role: str
-    content: str
 
 
 class RequestOptions(TypedDict, total=False):
@@ -42,6 +46,14 @@ class RequestOptions(TypedDict, total=False):
     accept: str
     lookup_history: bool
     prediction: str
+    logprobs: int | None
+    json_schema: Mapping[str, Any] | None
+    grammar: str
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    think: bool | None
+    chat_template_kwargs: Mapping[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +75,14 @@ class Settings:
     accept: str = "exact"
     lookup_history: bool = True
     prediction: str = ""
+    logprobs: int | None = None
+    json_schema: Mapping[str, Any] | None = None
+    grammar: str = ""
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    think: bool | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_number("temperature", self.temperature, 0, 100)
@@ -78,11 +98,43 @@ class Settings:
             check_integer("max_tokens", self.max_tokens, 1)
         if self.draft_tokens != "auto":
             check_integer("draft_tokens", self.draft_tokens, 0, MOST_DRAFT_TOKENS, alternative="'auto' or ")
-        check_choice("accept", self.accept, ACCEPT_RULES)
+        parse_accept(self.accept)
         check_choice("lookup_history", self.lookup_history, (True, False))
         check_text("prediction", self.prediction)
         object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
         object.__setattr__(self, "stop", _checked_stops(self.stop))
+        if self.logprobs is not None:
+            check_integer("logprobs", self.logprobs, 0, MOST_LOGPROBS)
+        check_choice("think", self.think, (True, False, None))
+        check_choice("parallel_tool_calls", self.parallel_tool_calls, (True, False))
+        object.__setattr__(
+            self, "chat_template_kwargs", checked_object("chat_template_kwargs", self.chat_template_kwargs)
+        )
+        self._check_formats()
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.accept not in LOSSLESS_RULES
+
+    @property
+    def named_tool(self) -> str | None:
+        function = self.tool_choice.get("function") if isinstance(self.tool_choice, Mapping) else None
+        name = function.get("name") if isinstance(function, Mapping) else None
+        return name if isinstance(name, str) else None
+
+    def _check_formats(self) -> None:
+        if not isinstance(self.grammar, str) or len(self.grammar) > LARGEST_SCHEMA:
+            raise invalid("grammar", f"a string of at most {LARGEST_SCHEMA:,} characters", self.grammar)
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", checked_object("json_schema", self.json_schema))
+            if self.grammar:
+                raise InvalidInputError("A reply can follow a JSON Schema or a grammar, not both. Leave one out.")
+        object.__setattr__(self, "tools", checked_tools(self.tools))
+        if self.named_tool is None and self.tool_choice not in ("auto", "none", "required"):
+            raise invalid("tool_choice", "auto, none, required or an object that names a function", self.tool_choice)
+        names = [tool["function"]["name"] for tool in self.tools]
+        if self.named_tool not in (None, *names) or (self.tool_choice == "required" and not names):
+            raise InvalidInputError(f"tool_choice asks for {self.named_tool or 'a tool'}, and tools has no such one.")
 
     def updated(self, options: Mapping[str, Any]) -> "Settings":
         names = [known.name for known in fields(self)]
@@ -93,46 +145,36 @@ class Settings:
 
 @dataclass(frozen=True)
 class Request:
-    """`prompt` is a conversation for the chat template, or raw text to continue."""
+    """`prompt` is a conversation for the chat template, or raw text or tokens to continue."""
 
-    prompt: str | list[Message]
+    prompt: str | list[Message] | tuple[int, ...]
     settings: Settings
+    suffix: str | None = None  # the text after the reply, for fill-in-the-middle
+    continues: bool = False  # whether the last message is the start of the reply
+    choice: int = 0
+
+    def __post_init__(self) -> None:
+        if self.continues and (not isinstance(self.prompt, list) or len(self.prompt) < 2):
+            raise InvalidInputError("The message to continue is the only one. Put the user's before it.")
 
 
-def as_messages(messages: str | Sequence[Message]) -> list[Message]:
-    if isinstance(messages, str):
-        messages = [Message(role="user", content=messages)]
-    if not isinstance(messages, Sequence) or not 0 < len(messages) <= MOST_MESSAGES:
-        raise _invalid("messages", f"a string or a list of 1 to {MOST_MESSAGES:,} messages", messages)
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not all(isinstance(message.get(k), str) for k in ("role", "content")):
-            raise _invalid(f"messages[{index}]", "an object with a 'role' and a 'content', both strings", message)
-    return [Message(role=message["role"], content=message["content"]) for message in cast(Sequence[Message], messages)]
-
-
-def check_number(name: str, value: object, lowest: float, highest: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not lowest <= value <= highest:
-        raise _invalid(name, f"a number from {lowest} to {highest}", value)
-
-
-def check_integer(name: str, value: object, lowest: int, highest: int = 2**31 - 1, alternative: str = "") -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not lowest <= value <= highest:
-        raise _invalid(name, f"{alternative}a whole number from {lowest} to {highest}", value)
-
-
-def check_text(name: str, value: object) -> None:
-    if not isinstance(value, str):
-        raise _invalid(name, "a string", value)
-
-
-def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise _invalid(name, f"one of {', '.join(map(str, choices))}", value)
+def parse_accept(rule: object) -> tuple[str, float]:
+    """A rule's name, and its number if it is a lossy one."""
+    if rule in LOSSLESS_RULES:
+        return str(rule), 0
+    name, _, number = rule.partition(":") if isinstance(rule, str) else ("", "", "")
+    with suppress(ValueError):
+        if name == "top-k" and 1 <= int(number) < 2**31:
+            return name, int(number)
+        if name in ("threshold", "lenience", "divergence") and 0 <= float(number) <= 1:
+            return name, float(number)
+    wanted = "one of exact, rejection, top-k:K (from 1), or threshold:P, lenience:L or divergence:D (from 0 to 1)"
+    raise invalid("accept", wanted, rule)
 
 
 def _checked_bias(bias: object) -> dict[int, float]:
     if not isinstance(bias, Mapping):
-        raise _invalid("logit_bias", "a mapping from token ids to numbers", bias)
+        raise invalid("logit_bias", "a mapping from token ids to numbers", bias)
     for token, amount in bias.items():
         check_integer("a token id in logit_bias", token, 0)
         if amount != -math.inf:
@@ -147,9 +189,5 @@ def _checked_stops(stops: object) -> tuple[str, ...]:
         or len(listed) > MOST_STOPS
         or not all(isinstance(stop, str) and len(stop) <= LONGEST_STOP for stop in listed)
     ):
-        raise _invalid("stop", f"up to {MOST_STOPS} strings of at most {LONGEST_STOP} characters", stops)
+        raise invalid("stop", f"up to {MOST_STOPS} strings of at most {LONGEST_STOP} characters", stops)
     return tuple(filter(None, listed))
-
-
-def _invalid(name: str, wanted: str, value: object) -> InvalidInputError:
-    return InvalidInputError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")

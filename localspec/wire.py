@@ -5,18 +5,28 @@ from typing import Any
 from localspec.events import Reply
 
 
-def usage(reply: Reply) -> dict[str, Any]:
-    counts = reply.usage
+def usage(*replies: Reply, choices: int = 1) -> dict[str, Any]:
+    """Each run of `choices` replies has one prompt, which counts once."""
+    each = [reply.usage for reply in replies]
+    read, written = sum(counts.prompt_tokens for counts in each[::choices]), sum(c.completion_tokens for c in each)
     return {
-        "prompt_tokens": counts.prompt_tokens,
-        "completion_tokens": counts.completion_tokens,
-        "total_tokens": counts.prompt_tokens + counts.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": counts.cached_tokens},
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": sum(counts.cached_tokens for counts in each[::choices])},
         "completion_tokens_details": {
-            "accepted_prediction_tokens": counts.accepted_prediction_tokens,
-            "rejected_prediction_tokens": counts.rejected_prediction_tokens,
+            "accepted_prediction_tokens": sum(counts.accepted_prediction_tokens for counts in each),
+            "rejected_prediction_tokens": sum(counts.rejected_prediction_tokens for counts in each),
+            "reasoning_tokens": sum(counts.thinking_tokens for counts in each),
         },
     }
+
+
+def extras(first: Reply, *others: Reply) -> dict[str, Any]:
+    """What every protocol's answer carries beyond its own fields."""
+    relaxed = sum(reply.usage.relaxed_tokens for reply in (first, *others))
+    lossy = {"lossy": {"rule": first.lossy_rule, "relaxed_tokens": relaxed}} if first.lossy_rule else {}
+    return {"timings": timings(first), **lossy}
 
 
 def timings(reply: Reply) -> dict[str, float]:

@@ -25,8 +25,9 @@ from localspec.errors import LocalspecError
 from localspec.events import ModelInfo
 from localspec.loading import load_engine
 from localspec.measure.prompts import built_in
+from localspec.messages import as_messages
 from localspec.options import LoadOptions
-from localspec.request import Request, Settings, as_messages
+from localspec.request import Request, Settings
 
 _GOAL, _ESTIMATE_TOLERANCE = 1.2, 0.1
 _DRAFT_LENGTH = 4

@@ -96,12 +96,14 @@ def test_the_context_defaults_to_the_trained_one_up_to_a_limit(tmp_path, trained
 def test_a_template_file_overrides_the_models(tiny, tmp_path, encoding):
     (tmp_path / "t.jinja").write_text("\né\n{{ messages[0].content }}\n\n  \n", encoding, newline="\r\n")
     with localspec.load(tiny, chat_template=tmp_path / "t.jinja") as loaded:
-        assert loaded._engine.render([{"role": "user", "content": "hi"}]) == "é\nhi"
+        assert loaded._engine.prompter.template.render([{"role": "user", "content": "hi"}]) == "é\nhi"
 
 
 def test_a_model_with_no_template_uses_chatml_and_says_so(tmp_path, caplog):
     with caplog.at_level(logging.WARNING), localspec.load(write_model(tmp_path / "m.gguf", template=None)) as loaded:
-        assert loaded._engine.render([{"role": "user", "content": "hi"}]).startswith("<|im_start|>user")
+        assert loaded._engine.prompter.template.render([{"role": "user", "content": "hi"}]).startswith(
+            "<|im_start|>user"
+        )
     assert "has no chat template" in caplog.text
 
 

@@ -3,12 +3,17 @@
 A model that drafts for itself has every draft accepted, which puts ends, stops and limits inside a run.
 """
 
+import json
 from collections import Counter
+from functools import partial
 
+import jsonschema
 import numpy as np
 import pytest
 
 import localspec
+from localspec.options import LoadOptions
+from localspec.request import Settings
 from tests.support.contexts import all_logits, needs_kernels, open_context
 from tests.support.tiny_models import BOS, TEMPLATE, write_model
 
@@ -263,3 +268,55 @@ def test_20_a_recurrent_model_keeps_most_of_a_prompt_that_it_has_read(tmp_path, 
         first, again = (model.complete("x" * 700, max_tokens=20) for _ in range(2))
         assert first.text == again.text
         assert again.usage.cached_tokens >= 500
+
+
+def test_12_a_schema_holds_whatever_is_drafted(real_pair):
+    line = {"type": "string", "maxLength": 30}
+    properties = {"lines_of_the_poem": {"type": "array", "items": line, "minItems": 2, "maxItems": 3}}
+    properties["stars_out_of_five"] = {"type": "integer", "minimum": 1, "maximum": 5}
+    schema = {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    for options in {}, {"temperature": 1, "seed": 1}, {"prediction": "Roses are red,\nviolets are blue"}:
+        reply = like_plain(real_pair.chat, "Write a poem.", 4, json_schema=schema, **options)
+        jsonschema.validate(json.loads(reply.text), schema)
+        assert is_mixed(reply)
+    assert sum(event.source == "grammar" for event in real_pair.stream("Write a poem.", json_schema=schema)) >= 8
+
+
+def test_23_a_second_turn_reads_only_what_is_new_even_after_other_requests(tmp_path):
+    target, draft = (write_model(tmp_path / f"{noise}.gguf", noise=noise, context=8192) for noise in (0, 0.15))
+    options = LoadOptions(model=target, draft=draft, gpu_layers=0, parallel=4, spare_sequences=2)
+    with localspec.Model(
+        options, Settings(temperature=0, max_tokens=20, draft_tokens=2, grammar="root ::= [c-z]+")
+    ) as model:
+        messages = [{"role": "user", "content": "xyzw" * 1000}]
+        first = model.chat(messages)
+        for number in range(9):
+            model.chat(f"{number}: give this chat a title. " + "xyzw" * 250)
+        read = Counter()
+        for name in "target", "draft":
+            backend = getattr(model._engine, name)
+            backend.evaluate = partial(counted, read, name, backend.evaluate)
+        messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "more"}]
+        assert model.chat(messages, max_tokens=2).usage.cached_tokens >= first.usage.prompt_tokens > 4000
+        assert 0 < read["target"] < 60
+        assert 0 < read["draft"] < 60
+
+
+def counted(read, name, evaluate, feeds):
+    read[name] += sum(len(feed.tokens) for feed in feeds)
+    return evaluate(feeds)
+
+
+@pytest.mark.parametrize("kind", ["plain", *ARCHITECTURES][:-1])
+def test_17_overlapping_requests_share_batches_and_a_full_cache_and_equal_their_solo_runs(tmp_path, kind):
+    models = [write_model(tmp_path / f"{n}.gguf", noise=n, **ARCHITECTURES.get(kind, {})) for n in (0, 0.1)]
+    requests = [("ab " * 30 + "x" * 9 * at, {"seed": at, "draft_tokens": at % 4, "max_tokens": 150}) for at in range(7)]
+    with load(*models, temperature=1, ctx_size=512) as model:
+        solo = [model.chat(prompt, **options).tokens for prompt, options in requests]
+    with load(*models, temperature=1, ctx_size=512, parallel=4) as model:
+        target, sizes = model._engine.target, set()
+        evaluate = target.evaluate
+        target.evaluate = lambda feeds: sizes.add(len(feeds)) or evaluate(feeds)
+        streams = [model.stream(prompt, **options) for prompt, options in requests]
+        assert [list(stream)[-1].reply.tokens for stream in streams] == solo
+        assert max(sizes) >= 3

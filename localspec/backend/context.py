@@ -84,6 +84,14 @@ class Context:
     def room(self, sequence: int) -> int:
         return self.context_size - sum(map(len, self._cached)) + len(self._cached[sequence])
 
+    def copy(self, source: int, destination: int) -> bool:
+        if self._checkpoints:
+            return False
+        self.rewind(destination, ())
+        llama.llama_memory_seq_cp(self._memory, source, destination, -1, -1)  # the two then share their cells
+        self._cached[destination] += self._cached[source]
+        return True
+
     def rewind(self, sequence: int, tokens: Sequence[int]) -> int:
         cached = self._cached[sequence]
         keep = min(shared_prefix(cached, tokens), max(len(tokens) - 1, 0))

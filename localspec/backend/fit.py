@@ -172,4 +172,4 @@ class _Fitter:
 
     def _need(self, header: Header, placement: Placement, context_size: int) -> Need:
         cache_type = self._options.cache_type if header is self._target else "f16"
-        return self._footprints[id(header)].need(placement, context_size, self._options.parallel, cache_type)
+        return self._footprints[id(header)].need(placement, context_size, self._options.sequences, cache_type)

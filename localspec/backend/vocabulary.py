@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -19,6 +19,16 @@ class Vocabulary:
         self._adds_bos = bool(llama.llama_vocab_get_add_bos(handle)) and self._bos >= 0
         self.bos_text = self._special_text(self._bos)
         self.eos_text = self._special_text(llama.llama_vocab_eos(handle))
+        markers = (
+            llama.llama_vocab_fim_pre(handle),
+            llama.llama_vocab_fim_suf(handle),
+            llama.llama_vocab_fim_mid(handle),
+        )
+        self.fill_in_markers: tuple[int, int, int] | None = markers if min(markers) >= 0 else None
+        self._spelled_out: set[int] = set()
+
+    def spell_out(self, texts: Sequence[str]) -> None:
+        self._spelled_out.update(token for text in texts for token in self.tokenize(text, is_prompt=False))
 
     def tokenize(self, text: str, *, is_prompt: bool = True) -> list[int]:
         """A prompt starts with one BOS if the model wants it, whether or not the text has its own."""
@@ -38,7 +48,9 @@ class Vocabulary:
         room = 64
         while True:
             out = ctypes.create_string_buffer(room)
-            length = llama.llama_token_to_piece(self._handle, token, out, room, 0, special)
+            length = llama.llama_token_to_piece(
+                self._handle, token, out, room, 0, special or token in self._spelled_out
+            )
             if length >= 0:
                 return out.raw[:length]
             room = -length

@@ -51,7 +51,8 @@ def chat(
         conversation.add("user", question)
         if as_json:
             reply = model.chat(conversation.messages())
-            fields = {"usage": wire.usage(reply), "timings": wire.timings(reply)}
+            fields = {"usage": wire.usage(reply), **wire.extras(reply)}
+            fields |= {"thinking": reply.thinking} if reply.thinking else {}
             click.echo(json.dumps({"text": reply.text, "finish_reason": reply.finish_reason, **fields}))
             return
 

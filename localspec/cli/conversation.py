@@ -8,7 +8,7 @@ from pathlib import Path
 
 from localspec import files
 from localspec.errors import ContextOverflowError, InvalidInputError
-from localspec.request import Message, as_messages
+from localspec.messages import Message, as_messages
 
 _FORMAT, _VERSION = "localspec-chat", 1
 _ROLES = ("system", "user", "assistant")

@@ -12,7 +12,7 @@ from localspec.cli.markdown_stream import MarkdownStream
 from localspec.cli.terminal_text import printable
 from localspec.events import Event, Reply
 
-_COLOURS = {"target": None, "draft": "green", "lookup": "cyan", "prediction": "magenta"}
+_COLOURS = {"target": None, "draft": "green", "lookup": "cyan", "prediction": "magenta", "grammar": "yellow"}
 
 
 class Shown(NamedTuple):
@@ -45,7 +45,7 @@ class _Plain:
 
 
 def show_reply(events: Generator[Event, None, None], show_drafts: bool, context_size: int) -> Shown:
-    console, pieces, reply = Console(), [], None
+    console, pieces, reply, is_thinking = Console(), [], None, False
     can_render = sys.stdout.isatty() and console.is_terminal and not console.is_dumb_terminal
     output: _Output = MarkdownStream(console) if can_render and not show_drafts else _Plain(show_drafts)
     try:
@@ -53,6 +53,9 @@ def show_reply(events: Generator[Event, None, None], show_drafts: bool, context_
             for event in events:
                 pieces.append(event.text)
                 reply = event.reply
+                if event.thinking or is_thinking:
+                    is_thinking = bool(event.thinking)
+                    click.secho(printable(event.thinking) if is_thinking else "\n\n", dim=True, err=True, nl=False)
                 if event.text:
                     output.write(event)
     except KeyboardInterrupt:
@@ -60,7 +63,9 @@ def show_reply(events: Generator[Event, None, None], show_drafts: bool, context_
     if reply:
         note(_summary(reply, context_size))
         if show_drafts:
-            legend = ", ".join(click.style(source, colour) for source, colour in _COLOURS.items())
+            legend = ", ".join(
+                click.style(source, colour) for source, colour in _COLOURS.items() if source != "grammar"
+            )
             click.echo(f"Colours: {legend}", err=True)
     return Shown("".join(pieces), reply is not None)
 
@@ -74,6 +79,8 @@ def _summary(reply: Reply, context_size: int) -> str:
     parts = [f"{usage.completion_tokens} tokens", f"{timings.tokens_per_second:.1f} tokens/s"]
     if timings.drafted:
         parts.append(f"{timings.accepted} of {timings.drafted} drafts accepted")
+    if reply.lossy_rule:
+        parts.append(f"lossy ({reply.lossy_rule}): {usage.relaxed_tokens} tokens were not the model's choice")
     if reply.finish_reason == "length":
         is_full = usage.prompt_tokens + usage.completion_tokens >= context_size
         parts.append("cut off: the context is full (--ctx-size)" if is_full else "cut off at --max-tokens")

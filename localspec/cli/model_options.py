@@ -10,7 +10,7 @@ from localspec.cli.terminal_text import printable
 from localspec.errors import InvalidInputError
 from localspec.events import ModelInfo
 from localspec.options import CACHE_TYPES, KERNELS, LARGEST_DEFAULT_CONTEXT, LoadOptions
-from localspec.request import ACCEPT_RULES, DraftTokens, Settings
+from localspec.request import DraftTokens, Settings
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -86,10 +86,13 @@ _REQUEST_OPTIONS = (
     ),
     click.option(
         "--accept",
-        type=click.Choice(ACCEPT_RULES, case_sensitive=False),
         default="exact",
-        help="exact (default) keeps a seed's text; rejection keeps only the distribution.",
+        metavar="RULE",
+        callback=lambda _context, _option, value: value.lower(),
+        help="exact (default) keeps a seed's text; rejection keeps the distribution. Lossy: top-k:K, threshold:P, "
+        "lenience:L, divergence:D.",
     ),
+    click.option("--think/--no-think", default=None, help="Turn a thinking model's thinking on or off."),
     _setting("--temperature", "T", "0 always takes the likeliest token."),
     _setting("--top-k", "K", "Sample from the K likeliest tokens; 0 for all.", int),
     _setting("--top-p", "P", "Sample from the likeliest tokens that add up to P."),
@@ -143,7 +146,9 @@ def announce(info: ModelInfo, settings: Settings) -> None:
     places = [f"{total - on_cpu} of {total} layers on {info.gpu}"] if info.gpu else []
     places += [f"{info.kernel} kernels"] if info.kernel else []
     hardware = ", ".join([*places, *([f"{info.threads} thread{'s' * (info.threads > 1)}"] if on_cpu else [])])
-    if info.rounding_caveat:
+    if settings.is_lossy:
+        promise = f"LOSSY: {settings.accept} admits tokens that the model did not choose"
+    elif info.rounding_caveat:
         promise = f"{info.rounding_caveat}, so batch rounding can change the wording"
     else:
         promise = f"same {'text' if settings.accept == 'exact' else 'distribution'} as plain decoding"

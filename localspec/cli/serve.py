@@ -8,22 +8,93 @@ from typing import Any
 import click
 
 from localspec.cli.model_options import announce, model_options, split_options
+from localspec.options import ServerOptions
+
+_SPARE_SEQUENCES = 2
+# llama-server's spellings of our options, and what it takes for "choose for me".
+_ALIASES: dict[str, tuple[tuple[str, ...], type, object]] = {
+    "model": (("-m", "--model"), str, None),
+    "draft": (("-md", "--model-draft"), str, None),
+    "ctx_size": (("-c",), int, 0),
+    "gpu_layers": (("-ngl", "--n-gpu-layers"), str, "auto"),
+    "draft_gpu_layers": (("-ngld", "--n-gpu-layers-draft"), str, "auto"),
+    "threads": (("-t",), int, -1),
+    "parallel": (("-np",), int, -1),
+    "temperature": (("--temp",), float, None),
+}
+
+
+def _llama_server_options(command: Any) -> Any:
+    for name, (flags, kind, _) in _ALIASES.items():
+        command = click.option(*flags, f"alias_{name}", type=kind, hidden=True)(command)
+    return click.option("--jinja", "--metrics", is_flag=True, hidden=True, expose_value=False)(command)
 
 
 @click.command()
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="H", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, metavar="P", help="0 for any.")
+@click.option("--parallel", type=int, default=4, show_default=True, metavar="N", help="Requests verified together.")
+@click.option("--api-key", metavar="K", envvar="LOCALSPEC_API_KEY", help="Require this key. Also LOCALSPEC_API_KEY.")
+@click.option("--allow-host", multiple=True, metavar="NAME", help="Answer to this public host name too. Repeatable.")
+@click.option("--allow-origin", multiple=True, metavar="URL", help="Let pages from this origin call it. Repeatable.")
+@click.option("--idle-unload", type=float, metavar="MINUTES", help="Free the memory after this long without requests.")
+@click.option(
+    "--ping-interval",
+    type=float,
+    default=15,
+    show_default=True,
+    metavar="SECONDS",
+    help="Keep a silent stream open with comments; 0 for none.",
+)
 @model_options
-def serve(host: str, port: int, **values: Any) -> None:
-    """Serve a model over OpenAI's chat API.
+@_llama_server_options
+def serve(
+    host: str,
+    port: int,
+    api_key: str | None,
+    allow_host: tuple[str, ...],
+    allow_origin: tuple[str, ...],
+    idle_unload: float | None,
+    ping_interval: float,
+    **values: Any,
+) -> None:
+    """Serve a model over OpenAI's, Anthropic's and Ollama's APIs.
 
     MODEL is a .gguf file, a name from `list`, or org/repo[:QUANT]; without it, SmolLM2-1.7B and its draft are used.
-    The sampling options are defaults, which a request can override.
+    The sampling options are defaults, which a request can override. llama-server's -m, -md, -c, -ngl, -ngld, -t and
+    -np are taken too.
     """
-    options, settings = split_options(values)
+    options, settings = split_options({**_without_aliases(values), "spare_sequences": _SPARE_SEQUENCES})
+    if api_key is not None and not api_key.strip():
+        raise click.UsageError("--api-key is empty, which would guard nothing.")
+    for flag, number in ("--idle-unload", idle_unload or 0), ("--ping-interval", ping_interval):
+        if not 0 <= number < 10**6:
+            raise click.UsageError(f"{flag} must be a number from 0 to 1,000,000.")
+    server = ServerOptions(
+        host=host,
+        port=port,
+        api_key=api_key and api_key.strip(),
+        allowed_hosts=allow_host,
+        allowed_origins=allow_origin,
+        idle_seconds=60 * idle_unload if idle_unload else None,
+        ping_seconds=ping_interval or None,
+    )
 
     from localspec.server import run
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with contextlib.suppress(KeyboardInterrupt):
-        run.serve(options, settings, host, port, lambda info: announce(info, settings))
+        run.serve(options, settings, server, lambda info: announce(info, settings))
+
+
+def _without_aliases(values: dict[str, Any]) -> dict[str, Any]:
+    for name, (flags, _, automatic) in _ALIASES.items():
+        if (value := values.pop(f"alias_{name}")) in (None, automatic):
+            continue
+        if name == "model" and values[name]:
+            raise click.UsageError("Give the model once: as MODEL or with -m.")
+        try:
+            values[name] = (-1 if value == "all" else int(value)) if name.endswith("layers") else value
+        except ValueError:
+            raise click.UsageError(f"{flags[0]} takes a whole number, auto or all.") from None
+    return values

@@ -7,8 +7,10 @@ from typing import Protocol
 
 from localspec.core.accept import Rule
 from localspec.core.planner import Planner
+from localspec.core.relaxed import Relaxation
 from localspec.core.sampling import Sampler
-from localspec.core.types import Draft
+from localspec.core.types import Distribution, Draft, Guess, Logits
+from localspec.errors import LocalspecError
 from localspec.events import Source
 
 
@@ -16,8 +18,12 @@ class Drafter(Protocol):
     def read_prompt(self, job: "Job", length: int) -> None:
         """The target is about to read the prompt up to `length`; a drafter may keep up with it."""
 
-    def draft(self, job: "Job", most: int) -> Draft:
-        """Up to `most` guesses at what follows the job's tokens."""
+    def draft(self, job: "Job", most: int, width: int) -> Draft:
+        """Up to `most` guesses at what follows the job's tokens, for a batch that has `width` tokens without them."""
+
+
+# For measurements: a position's offset in its draft, the guess, the target's logits and distribution, and the token.
+Observer = Callable[[int, Guess | None, Logits, Distribution, int], None]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -30,19 +36,28 @@ class Job:
     rule: Rule
     drafter: Drafter
     planner: Planner
-    # Takes each committed token, and says whether the text ends there.
-    write: Callable[[int, Source], bool]
+    # Is told of each committed token, with its logits, and says whether the text ends there.
+    write: Callable[["Job", Source, Logits], bool]
+    relaxation: Relaxation | None = None
+    observer: Observer | None = None
     stopped: bool = False
+    error: LocalspecError | None = None
     drafted: Counter[Source] = field(default_factory=Counter)
     accepted: Counter[Source] = field(default_factory=Counter)
 
     @property
     def finished(self) -> bool:
-        return self.stopped or self.remaining == 0
+        return self.stopped or self.remaining == 0 or self.error is not None
 
-    def commit(self, token: int, source: Source) -> None:
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.cached
+
+    def commit(self, token: int, source: Source, logits: Logits) -> None:
         self.tokens.append(token)
         self.sampler.commit(token)
+        if self.relaxation:
+            self.relaxation.commit(token)
         self.remaining -= 1
         self.accepted[source] += source != "target"
-        self.stopped = self.write(token, source)
+        self.stopped = self.write(self, source, logits)

@@ -72,15 +72,15 @@ class Planner:
     def note_model_guess(self, guess: Guess) -> None:
         self._model_chances.append(self.chance(guess))
 
-    def note_round(self, draft: Draft, committed: Sequence[int], context: int) -> None:
-        """Scores every guess whose true token is now known, and updates the pace."""
+    def note_round(self, draft: Draft, committed: Sequence[int], context: int, width: int, jobs: int) -> None:
+        """Scores every guess whose true token is now known, and updates the pace. `jobs` shared a batch of `width`."""
         for offset, guess in draft.considered:
             if offset < len(committed):
                 right, tried = self._outcomes.get(guess.kind, (0, 0))
                 right = right * _ACCEPTANCE_MEMORY + (guess.token == committed[offset])
                 self._outcomes[guess.kind] = right, tried * _ACCEPTANCE_MEMORY + 1
         # The pace is kept in modelled seconds, which are smooth, and the same on every run for frozen curves.
-        seconds = self.target.seconds(1 + len(draft.tokens), context) + self._model_seconds
+        seconds = self.target.seconds(width, context) / jobs + self._model_seconds
         self._model_seconds = 0
         self._credit += _PROBE_SHARE * seconds
         self._recent_seconds = self._recent_seconds * _PACE_MEMORY + seconds

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.core.types import Distribution, Logits
+from localspec.core.types import Constraint, Distribution, Logits
 from localspec.errors import ModelError
 from localspec.request import Settings
 
@@ -28,10 +28,15 @@ _BLOCK = 256
 class Sampler:
     """One reply's sampling. `ahead` is always the drafted tokens that follow what has been committed."""
 
-    def __init__(self, settings: Settings, prompt: Sequence[int]) -> None:
-        self.settings = settings
+    def __init__(
+        self, settings: Settings, prompt: Sequence[int], constraint: Constraint | None = None, choice: int = 0
+    ) -> None:
+        """Several replies to one request differ by their `choice`."""
+        self.settings, self.constraint = settings, constraint
         self.is_greedy = settings.temperature == 0 or settings.top_k == 1
         self._key = _mix(secrets.randbits(64) if settings.seed is None else settings.seed)
+        if choice:
+            self._key = _mix(self._key ^ _mix(choice))
         self._position = 0
         self._recent = list(prompt[-REPEAT_WINDOW:])
         self._counts: Counter[int] = Counter()
@@ -42,9 +47,16 @@ class Sampler:
         self._position += 1
         self._recent = [*self._recent[1 - REPEAT_WINDOW :], token]
         self._counts[token] += 1
+        if self.constraint:
+            self.constraint.commit(token)
 
     def adjusted(self, logits: Logits, ahead: Sequence[int] = ()) -> Logits:
-        """The logits after penalties and bias."""
+        """The logits after penalties, bias and grammar."""
+        logits = self._penalized(logits, ahead)
+        allowed = self.constraint.allowed(ahead) if self.constraint else None
+        return logits if allowed is None else np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
+
+    def _penalized(self, logits: Logits, ahead: Sequence[int]) -> Logits:
         settings = self.settings
         counts_matter = settings.presence_penalty or settings.frequency_penalty
         if settings.repeat_penalty == 1 and not counts_matter and not settings.logit_bias:
@@ -66,11 +78,13 @@ class Sampler:
         settings, best = self.settings, int(adjusted.argmax())
         top = float(adjusted[best])
         if not np.isfinite(top):
-            raise ModelError("No token can be chosen: logit_bias bans them all, or the model's file is damaged.")
+            raise ModelError(
+                "No token can be chosen: logit_bias bans all that are allowed, or the model's file is damaged."
+            )
         if self.is_greedy:
             return Distribution.certain(best)
         has_top_k = 0 < settings.top_k < len(adjusted)
-        tokens = _top_k(adjusted, settings.top_k) if has_top_k else np.arange(len(adjusted))
+        tokens = top_k(adjusted, settings.top_k) if has_top_k else np.arange(len(adjusted))
         gaps = adjusted[tokens].astype(np.float64) - top
         if settings.top_p < 1:
             kept = _top_p(np.exp(gaps), settings.top_p)
@@ -100,6 +114,16 @@ class Sampler:
         return numbers
 
 
+def log_softmax(logits: Logits) -> Logits:
+    shifted: Logits = logits - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def softmax(logits: Logits) -> Logits:
+    return np.exp(log_softmax(logits))
+
+
 def _mix(value: int) -> int:
     value = (value + _GOLDEN) & _MASK
     value = (value ^ value >> 30) * _MIX_1 & _MASK
@@ -107,11 +131,11 @@ def _mix(value: int) -> int:
     return value ^ value >> 31
 
 
-def _top_k(logits: Logits, k: int) -> NDArray[np.intp]:
+def top_k(logits: Logits, k: int) -> NDArray[np.intp]:
     """The k likeliest tokens, likeliest first. The k-th best of the blocks' maxima bounds them, so few are sorted."""
     maxima = np.maximum.reduceat(logits, np.arange(0, len(logits), _BLOCK))
     pool = maxima if len(maxima) >= k else logits
-    tokens = np.flatnonzero(logits >= np.partition(pool, -k)[-k])
+    tokens = np.flatnonzero(logits >= max(np.partition(pool, -k)[-k], np.finfo(np.float32).min))  # not banned ones
     return tokens[np.argsort(-logits[tokens], kind="stable")[:k]]
 
 

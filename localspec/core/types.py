@@ -34,6 +34,7 @@ class Guess(NamedTuple):
     kind: Hashable  # guesses of one kind are right about equally often, and the planner learns how often
     prior: float  # that chance, until it has
     drawn_from: Distribution | None = None  # None for a token that was not sampled
+    logits: Logits | None = None  # a draft model's, if the rule needs them
 
 
 @dataclass
@@ -73,11 +74,33 @@ class Backend(Protocol):
     def rewind(self, sequence: int, tokens: Sequence[int]) -> int:
         """Drops what is not a strict prefix of `tokens`, or more, and returns how many of them stay cached."""
 
+    def copy(self, source: int, destination: int) -> bool:
+        """Makes one sequence hold what another does, if this kind of cache can."""
+
     def evaluate(self, feeds: Sequence[Feed]) -> list[Logits]:
         """One pass over the weights. The logits are valid until the next call."""
 
 
+class Constraint(Protocol):
+    """A grammar. `ahead` is the drafted tokens that follow what has been committed."""
+
+    def commit(self, token: int) -> None: ...
+
+    def allowed(self, ahead: Sequence[int]) -> NDArray[np.bool_] | None:
+        """By token id. None if `ahead` is itself not allowed."""
+
+    def allows(self, tokens: Sequence[int]) -> bool: ...
+
+    def forced(self, ahead: Sequence[int]) -> int | None:
+        """The next token, if there is no choice."""
+
+
 class Tokenizer(Protocol):
+    size: int
+    bos_text: str
+    eos_text: str
+    fill_in_markers: tuple[int, int, int] | None  # before the prefix, the suffix and the middle
+
     @property
     def pieces(self) -> Sequence[bytes]:
         """Every token's bytes, with control tokens spelled out."""
@@ -87,6 +110,9 @@ class Tokenizer(Protocol):
     def piece(self, token: int) -> bytes: ...
 
     def is_end(self, token: int) -> bool: ...
+
+    def spell_out(self, texts: Sequence[str]) -> None:
+        """From now on, `piece` gives the text of the control tokens that are spelled like these."""
 
 
 def shared_prefix(first: Sequence[int], second: Sequence[int]) -> int:

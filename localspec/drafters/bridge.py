@@ -9,28 +9,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from localspec.core.job import Job
+from localspec.core.spelling import Spelling
 from localspec.core.types import Backend, Guess, Tokenizer
 from localspec.drafters.model import DraftModel, likeliest_chance, rated
 
 # Only the last tokens are tokenized again for each guess. Text without spaces is cut anywhere, but less often.
 _OPEN_TOKENS, _MOST_OPEN_TOKENS = 32, 128
 _MOST_STEPS = 8
-_LONGEST_PIECE = 64
-
-
-class _Spelling:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self.pieces = tokenizer.pieces
-        # Where a byte token and an ordinary one are spelled alike, the ordinary one comes later and is the one in use.
-        self._tokens = {piece: token for token, piece in enumerate(self.pieces)}
-
-    def text(self, tokens: Sequence[int]) -> bytes:
-        return b"".join(self.pieces[token] for token in tokens)
-
-    def longest(self, text: bytes) -> int | None:
-        """The longest token that the text starts with."""
-        starts = (text[:length] for length in range(min(len(text), _LONGEST_PIECE), 0, -1))
-        return next((self._tokens[start] for start in starts if start in self._tokens), None)
 
 
 @dataclass
@@ -46,7 +31,11 @@ class _Translation:
 class BridgedModel(DraftModel):
     def __init__(self, backend: Backend, tokenizer: Tokenizer, target_tokenizer: Tokenizer) -> None:
         super().__init__(backend, backend.vocabulary_size)
-        self._tokenizer, self._own, self._target = tokenizer, _Spelling(tokenizer), _Spelling(target_tokenizer)
+        self._tokenizer, self._own, self._target = (
+            tokenizer,
+            Spelling(tokenizer.pieces),
+            Spelling(target_tokenizer.pieces),
+        )
         self._adds_space = self._own.text(tokenizer.tokenize("a", is_prompt=False)).startswith(b" ")
         self._translations: dict[int, _Translation] = {}
 
@@ -123,10 +112,7 @@ class BridgedModel(DraftModel):
     def _tokenized(self, target_tokens: Sequence[int], is_start: bool) -> list[int]:
         text, unfinished = _decoded(self._target.text(target_tokens))
         tokens = self._tokenizer.tokenize(text.removeprefix(" ") if self._adds_space else text, is_prompt=is_start)
-        while (token := self._own.longest(unfinished)) is not None:
-            tokens.append(token)
-            unfinished = unfinished[len(self._own.pieces[token]) :]
-        return tokens
+        return tokens + self._own.cut(unfinished)
 
 
 def _decoded(text: bytes) -> tuple[str, bytes]:

@@ -29,23 +29,26 @@ class CombinedDrafter:
         if self._forced or job.planner.should_model_read(len(job.tokens), job.remaining):
             self._model.read(job, length)
 
-    def draft(self, job: Job, most: int) -> Draft:
+    def draft(self, job: Job, most: int, width: int) -> Draft:
         draft, reach = Draft(), 1.0
         while len(draft.tokens) < (most if self._forced is None else min(most, self._forced)):
-            guess = self._best_guess(job, draft, reach)
-            if guess is None:
+            guess = _forced_by_grammar(job, draft) or self._best_guess(job, draft, reach, width + len(draft.tokens))
+            if guess is None or not _is_allowed(job, draft, guess):
                 break
             # The target's own token would end the text just as soon.
             reach *= 0 if self._is_end(guess.token) else job.planner.chance(guess)
-            pays = job.planner.gain(reach, 1 + len(draft.tokens), len(job.tokens)) > 0
+            pays = job.planner.gain(reach, width + len(draft.tokens), len(job.tokens)) > 0
             if not (pays or self._forced or self._must_send(job, guess)):
                 break
             draft.append(guess)
+            if job.sampler.constraint and self._is_end(guess.token):
+                break
         return draft
 
-    def _best_guess(self, job: Job, draft: Draft, reach: float) -> Guess | None:
+    def _best_guess(self, job: Job, draft: Draft, reach: float, width: int) -> Guess | None:
         planner, offset = job.planner, len(draft.tokens)
         found = self._lookup.guess(job.tokens, draft.tokens) if self._lookup else None
+        found = found if found and _is_allowed(job, draft, found) else None
         if found:
             draft.considered.append((offset, found))
         chance = planner.chance(found) if found else 0
@@ -55,7 +58,7 @@ class CombinedDrafter:
         if self._forced:
             ask = chance < _SURE_ENOUGH
         else:
-            ask = planner.should_ask_model(reach, 1 + offset, len(job.tokens), model.unread(job, draft.tokens), chance)
+            ask = planner.should_ask_model(reach, width, len(job.tokens), model.unread(job, draft.tokens), chance)
         if not ask or not (guess := model.guess(job, draft.tokens, found)):
             return found
         draft.considered.append((offset, guess))
@@ -71,3 +74,14 @@ class CombinedDrafter:
     @staticmethod
     def _must_send(job: Job, guess: Guess) -> bool:
         return job.rule.needs_every_sample and guess.drawn_from is not None and not job.sampler.is_greedy
+
+
+def _forced_by_grammar(job: Job, draft: Draft) -> Guess | None:
+    token = job.sampler.constraint.forced(draft.tokens) if job.sampler.constraint else None
+    return None if token is None else Guess(token, "grammar", "grammar", 1)
+
+
+def _is_allowed(job: Job, draft: Draft, guess: Guess) -> bool:
+    """A sampled guess was drawn from the allowed tokens."""
+    constraint = job.sampler.constraint
+    return not constraint or guess.drawn_from is not None or constraint.allows([*draft.tokens, guess.token])

@@ -40,6 +40,8 @@ class DraftModel:
         tokens = self._known([*job.tokens, *ahead])
         logits = self._evaluate(job, tokens, len(tokens), rows=1, guessed=len(ahead))[0]
         logits = sampler.adjusted(logits[: self._shared_vocabulary], ahead)
+        if sampler.constraint and not np.isfinite(logits.max()):
+            return None  # only the target has the tokens that are allowed
         distribution = sampler.distribution(logits)
         if sampler.is_greedy:
             token = int(distribution.tokens[0])
@@ -47,7 +49,8 @@ class DraftModel:
         else:
             noisy = sampler.noisy(distribution, len(ahead))
             token, confidence = int(distribution.tokens[noisy.argmax()]), float(noisy.max() / noisy.sum())
-        return rated(job, token, confidence, rival)._replace(drawn_from=distribution)
+        kept = logits.copy() if job.relaxation and job.relaxation.needs_draft_logits else None
+        return rated(job, token, confidence, rival)._replace(drawn_from=distribution, logits=kept)
 
     def _evaluate(self, job: Job, tokens: list[int], length: int, rows: int, guessed: int = 0) -> Logits:
         """Reads `tokens` up to `length`. The last `guessed` of them are not committed."""

@@ -9,7 +9,8 @@ from localspec.core.planner import Planner
 from localspec.engine import Engine
 from localspec.hub.pair import USEFUL_SPEED_UP
 from localspec.measure.prompts import built_in
-from localspec.request import Request, Settings, as_messages
+from localspec.messages import as_messages
+from localspec.request import Request, Settings
 
 _REPLY_TOKENS = 64
 

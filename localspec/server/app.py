@@ -1,119 +1,138 @@
 """The routes."""
 
-import asyncio
-import json
-import time
-from collections.abc import Awaitable
+import base64
+import hashlib
+import re
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from importlib import resources
+from typing import Any
 
+import pydantic_core
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Scope
 
 from localspec.errors import InvalidInputError, LocalspecError
+from localspec.options import ServerOptions
 from localspec.request import Settings
-from localspec.server import openai
-from localspec.server.worker import BusyError, Exchange, UnavailableError, Worker
+from localspec.server.child import Question
+from localspec.server.generation import Generation
+from localspec.server.guard import Guard
+from localspec.server.metrics import Metrics
+from localspec.server.protocols import (
+    anthropic,
+    llama_server,
+    ollama,
+    ollama_models,
+    openai,
+    openai_completions,
+    responses,
+)
+from localspec.server.protocols.base import Translation, json_response, status_of
+from localspec.server.worker import UnavailableError, Worker
 
 LARGEST_BODY = 16 * 2**20
-_STATUSES = ((InvalidInputError, 400), (BusyError, 429), (UnavailableError, 503), (Exception, 500))
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_EMBEDDING_PATHS = ("/v1/embeddings", "/embeddings", "/api/embed", "/api/embeddings")
+Handler = Callable[[Request], Awaitable[Response]]
 
 
-def create_app(worker: Worker, defaults: Settings) -> Starlette:
-    started = int(time.time())
+def create_app(worker: Worker, defaults: Settings, options: ServerOptions) -> ASGIApp:
+    metrics, card, page = Metrics(), ollama_models.Card(worker.loaded), _page()
 
-    async def health(_: Request) -> Response:
-        if not worker.ready:
+    def generating(translate: Callable[[Any, Settings, str], Translation]) -> Handler:
+        async def generate(request: Request) -> Response:
+            translation = translate(await _read_json(request), defaults, worker.loaded.info.name)
+            if not translation.requests:
+                return json_response(translation.whole([]))
+            return Generation(worker, translation, options.ping_seconds, metrics.count)
+
+        return generate
+
+    def asking(translate: Callable[[Any, Settings], tuple[Question, Callable[[Any], object]]]) -> Handler:
+        async def ask(request: Request) -> Response:
+            question, shape = translate(await _read_json(request), defaults)
+            with worker.exchange(question) as exchange:
+                return json_response(shape(await exchange.answer()))
+
+        return ask
+
+    def giving(make: Callable[[], object]) -> Handler:
+        async def give(_: Request) -> Response:
+            return made if isinstance(made := make(), Response) else json_response(made)
+
+        return give
+
+    def health() -> object:
+        if worker.state not in ("ready", "unloaded"):
             raise UnavailableError("The model is being loaded again.")
-        return JSONResponse({"status": "ok"})
+        return {"status": "ok"}
 
-    async def models(_: Request) -> Response:
-        return JSONResponse(openai.models(worker.info.name, started))
+    def no_embeddings() -> object:
+        raise InvalidInputError("Embeddings are not supported: this server only writes text. Use another for them.")
 
-    async def chat_completions(request: Request) -> Response:
-        return _Generation(worker, openai.ChatCompletion(await _read_body(request), defaults, worker.info.name))
+    async def refuse(request: Request, error: Exception) -> Response:
+        return _refusal(request.scope, error)
 
-    async def refuse(_: Request, error: Exception) -> Response:
-        return _error_response(error)
-
-    return Starlette(
-        routes=[
-            Route("/health", health),
-            Route("/v1/models", models),
-            Route("/v1/chat/completions", chat_completions, methods=["POST"]),
-        ],
-        exception_handlers={LocalspecError: refuse, HTTPException: refuse},
-    )
-
-
-class _Generation(Response):
-    """Sends no header until the engine has accepted the request, and stops the work if the client hangs up."""
-
-    def __init__(self, worker: Worker, completion: openai.ChatCompletion) -> None:
-        super().__init__()
-        self._worker, self._completion = worker, completion
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._worker.exchange(self._completion.request) as exchange:
-            answering = asyncio.ensure_future(self._answer(exchange, scope, receive, send))
-            hanging_up = asyncio.ensure_future(_hang_up(receive))
-            try:
-                await asyncio.wait([answering, hanging_up], return_when=asyncio.FIRST_COMPLETED)
-                if answering.done():
-                    answering.result()
-            finally:
-                answering.cancel()
-                hanging_up.cancel()
-
-    async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
-        await exchange.accepted()
-        if self._completion.is_streamed:
-            await self._stream(exchange, send)
-            return
-        async for events in exchange.rounds():
-            if reply := events[-1].reply:
-                await JSONResponse(self._completion.whole(reply))(scope, receive, send)
-
-    async def _stream(self, exchange: Exchange, send: Send) -> None:
-        def write(text: str, more: bool = True) -> Awaitable[None]:
-            return send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await write(self._completion.opening())
-        try:
-            async for events in exchange.rounds():
-                await write("".join(map(self._completion.chunks, events)))
-        except LocalspecError as error:
-            await write(openai.server_sent(openai.error_body(error, _status_of(error))))
-        await write("", more=False)
+    gets: dict[str, Callable[[], object]] = {
+        "/": lambda: HTMLResponse(*page),
+        "/health": health,
+        "/props": lambda: llama_server.properties(worker.loaded, defaults, worker.parallel),
+        "/metrics": lambda: PlainTextResponse(metrics.text(worker.open_requests)),
+        "/api/tags": lambda: {"models": [card.tag()]},
+        "/api/ps": lambda: {"models": [card.running(worker.loaded.info)] if worker.state == "ready" else []},
+        "/api/version": ollama_models.version,
+    }
+    posts = {
+        "/v1/messages": generating(anthropic.Messages),
+        "/v1/messages/count_tokens": asking(anthropic.count_tokens),
+        "/api/chat": generating(ollama.Chat),
+        "/api/generate": generating(ollama.Generate),
+        "/api/show": giving(card.show),
+        "/tokenize": asking(llama_server.tokenize),
+        "/detokenize": asking(llama_server.detokenize),
+        **dict.fromkeys(_EMBEDDING_PATHS, giving(no_embeddings)),
+    }
+    for prefix in "/v1", "":  # people often leave it out of the base URL
+        gets[f"{prefix}/models"] = lambda: {"object": "list", "data": [openai.model(worker.loaded.info, card.modified)]}
+        gets[f"{prefix}/models/{{name:path}}"] = lambda: openai.model(worker.loaded.info, card.modified)
+        posts[f"{prefix}/chat/completions"] = generating(openai.ChatCompletion)
+        posts[f"{prefix}/completions"] = generating(openai_completions.Completion)
+        posts[f"{prefix}/responses"] = generating(responses.Responses)
+    routes = [Route(path, giving(make)) for path, make in gets.items()]
+    routes += [Route(path, handler, methods=["POST"]) for path, handler in posts.items()]
+    app = Starlette(routes=routes, exception_handlers={LocalspecError: refuse, HTTPException: refuse})
+    return Guard(app, options, _refusal)
 
 
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
-async def _read_body(request: Request) -> bytes:
+async def _read_json(request: Request) -> Any:
     body = bytearray()
     with suppress(ClientDisconnect):
         async for chunk in request.stream():
             body += chunk
             if len(body) > LARGEST_BODY:
-                raise HTTPException(413, f"The body is over the limit of {LARGEST_BODY >> 20} MiB")
-    return bytes(body).removeprefix(b"\xef\xbb\xbf")
+                raise HTTPException(413, f"The body is over the limit of {LARGEST_BODY >> 20} MiB.")
+    try:
+        return pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+    except ValueError as error:
+        raise InvalidInputError(f"The body is not valid JSON: {error}.") from error
 
 
-def _status_of(error: Exception) -> int:
-    if isinstance(error, HTTPException):
-        return error.status_code
-    return next(status for kind, status in _STATUSES if isinstance(error, kind))
-
-
-def _error_response(error: Exception) -> Response:
-    status = _status_of(error)
+def _refusal(scope: Scope, error: Exception) -> Response:
+    """In the shape of the protocol that the path belongs to."""
+    path, status = scope["path"], status_of(error)
+    shape = anthropic if path.startswith("/v1/messages") else ollama if path.startswith("/api/") else openai
     headers = {"Retry-After": "2"} if status in (429, 503) else getattr(error, "headers", None)
-    return Response(json.dumps(openai.error_body(error, status)), status, headers, "application/json")
+    return json_response(shape.error_body(error), status, headers)
+
+
+def _page() -> tuple[str, int, dict[str, str]]:
+    """With a policy that lets only its own script and style run, and lets them reach only this server."""
+    html = resources.files("localspec.server").joinpath("page.html").read_text(encoding="utf-8")
+    policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; base-uri 'none'"
+    for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", html, re.DOTALL):
+        policy += f"; {tag}-src 'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+    return html, 200, {"Content-Security-Policy": policy}

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from localspec.errors import LocalspecError
+from localspec.events import ModelInfo
 from localspec.hub.pair import ModelFiles
 from localspec.options import LoadOptions
 from localspec.request import Request
@@ -19,10 +20,10 @@ if TYPE_CHECKING:
 
 
 class Pipe(Protocol):
-    """The parent sends (id, Request), or (id, None) to cancel.
+    """The parent sends (id, a list of `Request`s), (id, `Question`), or (id, None) to cancel.
 
-    The child first sends its `ModelInfo` or an error. Then come (id, answer) pairs: `Accepted` and lists of events,
-    or an error.
+    The child first sends `Loaded` or an error. Then come (id, answer) pairs, where any answer may be an error.
+    Requests are answered by their prompts' lengths, and then by lists of (a request's index, an event).
     """
 
     def send(self, message: object, /) -> None: ...
@@ -31,11 +32,24 @@ class Pipe(Protocol):
 
 
 @dataclass(frozen=True)
-class Accepted:
-    pass
+class Loaded:
+    info: ModelInfo
+    chat_template: str
+    bos_token: str
+    eos_token: str
+    can_think: bool
+    can_fill_in: bool
 
 
-Inbox = queue.SimpleQueue[tuple[int, Request | None]]
+@dataclass(frozen=True)
+class Question:
+    """For a prompt's tokens, with their bytes. It needs no turn."""
+
+    request: Request
+    as_prompt: bool = True
+
+
+Inbox = queue.SimpleQueue[tuple[int, list[Request] | Question | None]]
 
 
 def main(pipe: Pipe, options: LoadOptions, models: ModelFiles) -> None:
@@ -51,7 +65,11 @@ def main(pipe: Pipe, options: LoadOptions, models: ModelFiles) -> None:
         except LocalspecError as error:
             pipe.send(error)
             return
-        pipe.send(info)
+        tokenizer, prompter = engine.tokenizer, engine.prompter
+        special = tokenizer.bos_text, tokenizer.eos_text
+        pipe.send(
+            Loaded(info, prompter.template.source, *special, bool(prompter.thinking), bool(tokenizer.fill_in_markers))
+        )
         _serve(engine, pipe, inbox)
 
 
@@ -64,24 +82,47 @@ def _listen(pipe: Pipe, inbox: Inbox) -> None:
 
 
 def _serve(engine: "Engine", pipe: Pipe, inbox: Inbox) -> None:
-    tickets: dict[int, Ticket] = {}
+    unfinished: dict[int, dict[int, Ticket]] = {}
     while True:
         while not inbox.empty() or not engine.busy:
-            number, request = inbox.get()
-            if request:
-                try:
-                    tickets[number] = engine.submit(request)
-                    pipe.send((number, Accepted()))
-                except LocalspecError as error:
-                    pipe.send((number, error))
-            elif number in tickets:
-                tickets.pop(number).cancelled = True
+            number, message = inbox.get()
+            try:
+                if isinstance(message, Question):
+                    pipe.send((number, _answer(engine, message)))
+                elif message:
+                    tickets = unfinished[number] = {}
+                    for index, request in enumerate(message):
+                        tickets[index] = engine.submit(request)
+                    pipe.send((number, [len(ticket.tokens) for ticket in tickets.values()]))
+                else:
+                    _cancel(unfinished.pop(number, {}))
+            except LocalspecError as error:
+                _cancel(unfinished.pop(number, {}))
+                pipe.send((number, error))
         engine.step()
-        for number, ticket in list(tickets.items()):
-            if ticket.error or (ticket.events and ticket.events[-1].reply):
-                del tickets[number]
-            if ticket.events:
-                pipe.send((number, list(ticket.events)))
-                ticket.events.clear()
-            if ticket.error:
-                pipe.send((number, ticket.error))
+        for number, tickets in unfinished.items():  # the parent always cancels in the end, which removes them
+            _report(pipe, number, tickets)
+
+
+def _answer(engine: "Engine", question: Question) -> list[tuple[int, bytes]]:
+    prompt = question.request.prompt
+    if isinstance(prompt, str) and not question.as_prompt:
+        tokens = engine.prompter.tokenize(prompt, is_prompt=False)
+    else:
+        tokens = engine.prompter.tokens(question.request)
+    return [(token, engine.tokenizer.pieces[token]) for token in tokens]
+
+
+def _report(pipe: Pipe, number: int, tickets: "dict[int, Ticket]") -> None:
+    if events := [(index, event) for index, ticket in tickets.items() for event in ticket.events]:
+        pipe.send((number, events))
+    for ticket in tickets.values():
+        ticket.events.clear()
+    if error := next((ticket.error for ticket in tickets.values() if ticket.error), None):
+        pipe.send((number, error))
+        _cancel(tickets)
+
+
+def _cancel(tickets: "dict[int, Ticket]") -> None:
+    while tickets:
+        tickets.popitem()[1].cancelled = True

@@ -6,16 +6,15 @@ from collections.abc import Callable
 from types import FrameType
 
 import uvicorn
+from starlette.types import ASGIApp
 
-from localspec.request import Settings
-from localspec.server.app import create_app
 from localspec.server.worker import Worker
 
 _SHUTDOWN_SECONDS = 3
 
 
-def run(listener: socket.socket, worker: Worker, defaults: Settings) -> None:
-    config = uvicorn.Config(create_app(worker, defaults), log_level="warning", access_log=False, lifespan="off")
+def run(listener: socket.socket, worker: Worker, app: ASGIApp) -> None:
+    config = uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off")
     _Server(config, worker).run([listener])
 
 

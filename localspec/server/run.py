@@ -7,7 +7,7 @@ from contextlib import closing
 
 from localspec.events import ModelInfo
 from localspec.hub.pair import model_files
-from localspec.options import LoadOptions
+from localspec.options import LoadOptions, ServerOptions
 from localspec.request import Settings
 from localspec.server.listener import listen
 from localspec.server.worker import Worker
@@ -16,16 +16,21 @@ log = logging.getLogger("localspec")
 
 
 def serve(
-    options: LoadOptions, defaults: Settings, host: str, port: int, on_ready: Callable[[ModelInfo], None]
+    options: LoadOptions, defaults: Settings, server: ServerOptions, on_ready: Callable[[ModelInfo], None]
 ) -> None:
     """Runs until interrupted. The port is taken first, so that a clash is reported before any download."""
     # Downloads happen in this process, where Ctrl-C reaches them.
-    with listen(host, port) as listener, closing(Worker(options, model_files(options))) as worker:
-        from localspec.server import event_loop  # slow to import, so it overlaps with loading
+    with (
+        listen(server.host, server.port) as listener,
+        closing(Worker(options, model_files(options), server.idle_seconds)) as worker,
+    ):
+        from localspec.server import app, event_loop  # slow to import, so it overlaps with loading
 
         on_ready(worker.wait_until_loaded())
+        routes = app.create_app(worker, defaults, server)
         address, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(address).is_loopback:
-            log.warning("Anyone who can reach %s can use this server: it has no authentication.", address)
-        log.info("Listening on http://%s:%s/v1", f"[{address}]" if ":" in address else address, port)
-        event_loop.run(listener, worker, defaults)
+        if not ipaddress.ip_address(address).is_loopback and not server.api_key:
+            log.warning("Anyone who can reach %s can use this server. --api-key guards it.", address)
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        log.info("Listening on %s/v1 (chat page: %s)", url, url)
+        event_loop.run(listener, worker, routes)

@@ -6,13 +6,13 @@ import logging
 import multiprocessing
 import threading
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 from localspec.errors import LocalspecError, ModelError
-from localspec.events import Event, ModelInfo
+from localspec.events import ModelInfo
 from localspec.hub.pair import ModelFiles
 from localspec.options import LoadOptions
 from localspec.request import Request
@@ -22,6 +22,7 @@ log = logging.getLogger("localspec")
 
 MOST_OPEN_REQUESTS = 128
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 60
+_LONGEST_POLL_SECONDS = 86_400
 
 
 class UnavailableError(LocalspecError):
@@ -35,7 +36,8 @@ class BusyError(LocalspecError):
 class Exchange:
     """One request's answers from the engine."""
 
-    def __init__(self) -> None:
+    def __init__(self, message: list[Request] | child.Question) -> None:
+        self.message = message
         self._loop = asyncio.get_running_loop()
         self._answers: asyncio.Queue[Any] = asyncio.Queue()
 
@@ -44,18 +46,7 @@ class Exchange:
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._answers.put_nowait, answer)
 
-    async def accepted(self) -> None:
-        await self._next()
-
-    async def rounds(self) -> AsyncIterator[list[Event]]:
-        """The events of each round, up to the one with the reply."""
-        while True:
-            events = await self._next()
-            yield events
-            if events[-1].reply:
-                return
-
-    async def _next(self) -> Any:
+    async def answer(self) -> Any:
         answer = await self._answers.get()
         if isinstance(answer, Exception):
             raise answer
@@ -63,43 +54,62 @@ class Exchange:
 
 
 class Worker:
-    """Starts the engine's process, and starts it again if it dies."""
+    """Starts the engine's process, starts it again if it dies, and ends it while it is not needed."""
 
-    def __init__(self, options: LoadOptions, models: ModelFiles) -> None:
-        self._options, self._models = options, models
+    def __init__(self, options: LoadOptions, models: ModelFiles, idle_seconds: float | None = None) -> None:
+        self._options, self._models, self._idle_seconds = options, models, idle_seconds
         self._exchanges: dict[int, Exchange] = {}
         self._numbers = itertools.count()
         self._sender = ThreadPoolExecutor(1)  # a long prompt can fill the pipe, which must not block the loop
-        self._closed = self.ready = False
+        self._changed = threading.Condition()  # guards the state and the exchanges
+        self._last_used = time.monotonic()
+        self.state: Literal["loading", "ready", "unloaded", "closed"] = "loading"
         self._launch()
 
+    @property
+    def parallel(self) -> int:
+        return self._options.parallel
+
+    @property
+    def open_requests(self) -> int:
+        return len(self._exchanges)
+
     def wait_until_loaded(self) -> ModelInfo:
-        self.info = self._loaded()
+        self._await_loading()
         threading.Thread(target=self._supervise, daemon=True).start()
-        return self.info
+        return self.loaded.info
 
     @contextmanager
-    def exchange(self, request: Request) -> Iterator[Exchange]:
-        """Sends the request. Leaving the block cancels whatever is left of it."""
-        if len(self._exchanges) >= MOST_OPEN_REQUESTS:
-            raise BusyError(f"{MOST_OPEN_REQUESTS} requests are already waiting. Try again shortly.")
-        number = next(self._numbers)
-        self._exchanges[number] = Exchange()
-        pipe = self._pipe
-        try:
-            if not self.ready:
+    def exchange(self, message: list[Request] | child.Question) -> Iterator[Exchange]:
+        """Sends the message, once the model is loaded. Leaving the block cancels whatever is left of it."""
+        with self._changed:
+            if len(self._exchanges) >= MOST_OPEN_REQUESTS:
+                raise BusyError(f"{MOST_OPEN_REQUESTS} requests are already waiting. Try again shortly.")
+            if self.state not in ("ready", "unloaded"):
                 raise UnavailableError("The model is being loaded again. Try again shortly.")
-            self._sender.submit(pipe.send, (number, request))
-            yield self._exchanges[number]
+            number = next(self._numbers)
+            exchange = self._exchanges[number] = Exchange(message)
+            self._send(number, message)
+            self._changed.notify()
+        try:
+            yield exchange
         finally:
-            del self._exchanges[number]
-            with suppress(RuntimeError):  # Python is exiting
-                self._sender.submit(pipe.send, (number, None))
+            with self._changed:
+                self._exchanges.pop(number, None)
+                self._last_used = time.monotonic()
+                self._send(number, None)
 
     def close(self) -> None:
-        self._closed = True
-        self._process.kill()
-        self._process.join()
+        with self._changed:
+            self.state = "closed"
+            self._fail_all(UnavailableError("The server is shutting down."))
+            self._changed.notify()
+            self._end_process()
+
+    def _send(self, number: int, message: object) -> None:
+        if self.state == "ready":
+            with suppress(RuntimeError):  # Python is exiting
+                self._sender.submit(self._pipe.send, (number, message))
 
     def _launch(self) -> None:
         spawn = multiprocessing.get_context("spawn")
@@ -108,46 +118,79 @@ class Worker:
         self._process.start()
         theirs.close()
 
-    def _loaded(self) -> ModelInfo:
+    def _await_loading(self) -> None:
         try:
-            info: ModelInfo | LocalspecError = self._pipe.recv()
+            loaded: child.Loaded | LocalspecError = self._pipe.recv()
         except (EOFError, OSError) as error:
             raise ModelError(
                 f"The engine died ({self._ending()}) while loading {self._models.target}. "
                 "If memory ran out, lower --ctx-size; otherwise download the file again."
             ) from error
-        if isinstance(info, LocalspecError):
-            raise info
-        self.ready = True
-        return info
+        if isinstance(loaded, LocalspecError):
+            raise loaded
+        with self._changed:
+            if self.state != "closed":
+                self.loaded, self.state, self._last_used = loaded, "ready", time.monotonic()
+            for number, exchange in self._exchanges.items():
+                self._send(number, exchange.message)
 
     def _supervise(self) -> None:
+        wait = 0.0
         while True:
-            with suppress(EOFError, OSError):
-                while True:
-                    number, answer = self._pipe.recv()
-                    if exchange := self._exchanges.get(number):
-                        exchange.deliver(answer)
-            self.ready = False
-            for exchange in list(self._exchanges.values()):
-                exchange.deliver(UnavailableError("The engine stopped during this request. Try again shortly."))
-            if self._closed:
-                return
-            log.warning("The engine died (%s). Loading the model again.", self._ending())
-            self._restart()
-
-    def _restart(self) -> None:
-        wait = _FIRST_RETRY_SECONDS
-        while not self.ready:
-            time.sleep(wait)
-            if self._closed:
-                return
+            started_at = time.monotonic()
             try:
-                self._launch()
-                self._loaded()
+                if self.state != "ready":
+                    with self._changed:
+                        if self.state == "closed":
+                            return
+                        self._launch()
+                    self._await_loading()
+                    started_at = time.monotonic()
+                self._relay()
+                continue
             except LocalspecError as error:
-                log.warning("%s", error)
-                wait = min(2 * wait, _LONGEST_RETRY_SECONDS)
+                started_at, complaint = time.monotonic(), str(error)
+            except (EOFError, OSError):
+                complaint = f"The engine stopped ({self._ending()})."
+            with self._changed:
+                if self.state == "closed":
+                    return
+                self.state = "loading"
+                self._fail_all(UnavailableError(f"{complaint} The model will be loaded again; try again shortly."))
+            # The wait grows while failures come one after another.
+            has_run_well = time.monotonic() - started_at > _LONGEST_RETRY_SECONDS
+            wait = min(max(0 if has_run_well else 2 * wait, _FIRST_RETRY_SECONDS), _LONGEST_RETRY_SECONDS)
+            log.warning("%s Loading the model again in %g s.", complaint, wait)
+            time.sleep(wait)
+
+    def _relay(self) -> None:
+        """Passes answers on. Returns once the model has been unloaded and is wanted again."""
+        while True:
+            if self._idle_seconds is None or self._pipe.poll(min(self._seconds_to_unloading(), _LONGEST_POLL_SECONDS)):
+                number, answer = self._pipe.recv()
+                if exchange := self._exchanges.get(number):
+                    exchange.deliver(answer)
+                continue
+            with self._changed:
+                if self.state == "ready" and self._seconds_to_unloading() == 0:
+                    self.state = "unloaded"
+                    self._end_process()
+                    self._changed.wait_for(lambda: self._exchanges or self.state == "closed")
+                    return
+
+    def _seconds_to_unloading(self) -> float:
+        assert self._idle_seconds
+        return (
+            self._idle_seconds if self._exchanges else max(self._last_used + self._idle_seconds - time.monotonic(), 0)
+        )
+
+    def _fail_all(self, error: LocalspecError) -> None:
+        while self._exchanges:
+            self._exchanges.popitem()[1].deliver(error)
+
+    def _end_process(self) -> None:
+        self._process.kill()
+        self._process.join()
 
     def _ending(self) -> str:
         self._process.join(5)

@@ -1,1 +1,1 @@
-"""Private. Between tokens and text: chat templates and stop strings."""
+"""Private. Between tokens and text: chat templates, stops, grammars, tool calls and thinking."""

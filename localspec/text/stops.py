@@ -9,6 +9,7 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self.held = ""
+        self.found: str | None = None
 
     def scan(self, piece: str) -> tuple[str, bool]:
         """The text that is now safe to send, and whether a stop ended it."""
@@ -16,14 +17,16 @@ class StopScanner:
         # The stop that is complete first wins, so the result does not depend on how the text is cut into pieces.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.held = ""
-            return text[: min(found)[1]], True
-        safe = min((_unfinished_at(text, stop) for stop in self._stops), default=len(text))
+            end, start = min(found)
+            self.held, self.found = "", text[start:end]
+            return text[:start], True
+        safe = min((unfinished_at(text, stop) for stop in self._stops), default=len(text))
         self.held = text[safe:]
         return text[:safe], False
 
 
-def _unfinished_at(text: str, stop: str) -> int:
+def unfinished_at(text: str, stop: str) -> int:
+    """Where the text's end could be the start of the stop, or else the text's length."""
     at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

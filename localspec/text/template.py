@@ -1,7 +1,7 @@
 """Renders a model's Jinja chat template, in a sandbox, with the helpers that such templates expect."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -11,7 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from localspec.errors import InvalidInputError
-from localspec.request import Message
+from localspec.text.history import Turn, plainer_forms
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -47,28 +47,24 @@ class ChatTemplate:
             bos_token=bos_token,
             eos_token=eos_token,
         )
-        self._origin = origin
+        self.source, self._origin = source, origin
         try:
             self._template = environment.from_string(source)
         except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
             where = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise InvalidInputError(f"The chat template in {origin} is not valid{where}: {error} {_WAY_OUT}") from error
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, turns: list[Turn], variables: Mapping[str, Any] | None = None) -> str:
         """The prompt that asks for the assistant's next turn."""
-        try:
+        refusals = []
+        for form in plainer_forms(turns):
             try:
-                return self._template.render(messages=messages, add_generation_prompt=True)
-            except _RefusedError:
-                if [message["role"] for message in messages[:2]] != ["system", "user"]:
-                    raise
-            # Some models have no system role, and expect such text at the top of the first user turn.
-            merged = {"role": "user", "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}
-            return self._template.render(messages=[merged, *messages[2:]], add_generation_prompt=True)
-        except _RefusedError as error:
-            raise InvalidInputError(f"The model's chat template refuses these messages: {error}") from error
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise InvalidInputError(f"The chat template in {self._origin} failed: {error}. {_WAY_OUT}") from error
+                return self._template.render({**(variables or {}), "messages": form, "add_generation_prompt": True})
+            except _RefusedError as error:
+                refusals.append(error)
+            except Exception as error:  # a template is a program, and can fail in any way
+                raise InvalidInputError(f"The chat template in {self._origin} failed: {error}. {_WAY_OUT}") from error
+        raise InvalidInputError(f"The model's chat template refuses these messages: {refusals[0]}")
 
 
 def _refuse(message: str) -> NoReturn:

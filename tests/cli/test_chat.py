@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 
 import localspec as api
+from tests.support import agent
 from tests.support.processes import COMMAND, localspec
+from tests.support.tiny_models import write_model
 
 SHORT = ("--temperature", 0, "--max-tokens", 12, "--gpu-layers", 0)
 
@@ -105,3 +107,20 @@ def test_a_silent_pipe_gets_a_notice_and_is_still_read(tiny, answer):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert b"Waiting for piped input" in process.stderr.readline()
         assert json.loads(process.communicate(b"late")[0])["text"] == answer("Summarize\n\nlate")
+
+
+def test_thinking_is_dimmed_on_stderr_and_can_be_turned_off(tmp_path):
+    path = write_model(tmp_path / "m.gguf", template=agent.TEMPLATE, script=agent.SCRIPT[:4])
+    result = localspec("chat", path, "-p", "hi", "--think")
+    assert (result.stdout, agent.THOUGHT in result.stderr) == (f"{agent.ANSWER}\n", True)
+    on, off = (
+        json.loads(localspec("chat", path, "-p", "hi", "--json", flag).stdout) for flag in ("--think", "--no-think")
+    )
+    assert on["thinking"] == agent.THOUGHT
+    assert off["usage"]["prompt_tokens"] == on["usage"]["prompt_tokens"] + len("<think></think>")
+
+
+def test_a_lossy_rule_is_announced_and_counted(tiny, tiny_draft):
+    said = localspec("chat", tiny, "--draft", tiny_draft, "-p", "hi", "--max-tokens", 9, "--accept", "Top-K:3").stderr
+    assert "LOSSY: top-k:3" in said
+    assert "were not the model's choice" in said

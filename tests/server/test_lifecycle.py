@@ -1,15 +1,19 @@
 """Overlapping requests, hang-ups, and the engine's process."""
 
 import json
+import re
+import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
+from localspec.server.worker import MOST_OPEN_REQUESTS
 from tests.support.processes import DEADLINE, localspec, serving, wait_until
 
 
@@ -51,7 +55,7 @@ def test_17_a_second_request_does_not_cut_off_the_first(server):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_18_a_hang_up_stops_the_work_running_or_queued(endless, stream):
-    with serving(endless, "--ctx-size", 2**19) as server:
+    with serving(endless, "--ctx-size", 2**19, "--parallel", 1) as server:
         expected = ask(server)
 
         def hang_up():
@@ -64,6 +68,7 @@ def test_18_a_hang_up_stops_the_work_running_or_queued(endless, stream):
                 hang_up()
         else:
             hang_up()
+        wait_until(lambda: "requests_processing 0" in httpx.get(f"{server.url}/metrics").text)
         assert ask(server) == expected  # which would wait for hours behind either
 
 
@@ -118,3 +123,45 @@ def test_an_idle_server_never_wakes(tiny):
         ask(server)
         processes = psutil.Process(server.pid), engine_of(server)
         wait_until(sleeps_for_two_seconds)
+
+
+def test_a_full_queue_gets_429_and_a_waiting_stream_gets_pings(endless):
+    with serving(endless, "-c", 2**19, "-np", 1, "--ping-interval", 0.05) as server, ExitStack() as stack:
+        client = stack.enter_context(httpx.Client(limits=httpx.Limits(max_connections=None), timeout=DEADLINE))
+        url = f"{server.url}/v1/chat/completions"
+        streams = [
+            stack.enter_context(client.stream("POST", url, json=body(stream=True))) for _ in range(MOST_OPEN_REQUESTS)
+        ]
+        refused = client.post(url, json=body())
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "2")
+        assert ": ping" in streams[-1].iter_lines()
+
+
+def test_an_idle_model_is_unloaded_and_comes_back_for_the_next_request(tiny):
+    with serving(tiny, "--idle-unload", 0.005) as server:
+        for _ in range(2):
+            wait_until(lambda: httpx.get(f"{server.url}/api/ps").json() == {"models": []})
+            with pytest.raises(ValueError, match="not enough values"):
+                engine_of(server)
+            assert httpx.get(f"{server.url}/health").status_code == 200
+            with ThreadPoolExecutor() as pool:
+                assert len(set(pool.map(ask, [server] * 3))) == 1
+
+
+def test_reloading_backs_off_while_it_fails(tiny, tmp_path):
+    path = Path(shutil.copy(tiny, tmp_path))
+    with serving(path) as server:
+        path.unlink()
+        engine_of(server).kill()
+        waits = [re.search(r"again in (\S+) s", server.stderr.readline())[1] for _ in range(3)]
+        assert (waits, httpx.get(f"{server.url}/health").status_code) == (["0.5", "1", "2"], 503)
+        shutil.copy(tiny, path)
+        wait_until(lambda: httpx.get(f"{server.url}/health").status_code == 200)
+
+
+def test_llama_servers_flags_and_no_prompt_in_the_log(tiny, tiny_draft):
+    with serving("-m", tiny, "-md", tiny_draft, "-c", 300, "-ngl", 0, "-t", 1, "-np", 2, "--jinja") as server:
+        props = httpx.get(f"{server.url}/props").json()
+        ask(server, "a secret")
+    assert (props["default_generation_settings"]["n_ctx"], props["total_slots"]) == (300, 2)
+    assert (props["draft_model"], "1 thread " in server.said, "secret" in server.said) == ("tiny-draft", True, False)

@@ -9,6 +9,8 @@ from localspec.core.planner import Planner
 from localspec.core.types import shared_prefix
 from localspec.engine import Engine
 from localspec.request import Request, Settings
+from localspec.text.prompter import Prompter
+from localspec.text.template import ChatTemplate
 
 LETTERS = "abcdefg."
 END = LETTERS.index(".")
@@ -36,6 +38,10 @@ class FakeBackend:
     def room(self, sequence):
         return self.context_size - sum(map(len, self.caches.values())) + len(self.held(sequence))
 
+    def copy(self, source, destination):
+        self.caches[destination] = list(self.held(source))
+        return True
+
     def rewind(self, sequence, tokens):
         cache = self.caches.setdefault(sequence, [])
         del cache[min(shared_prefix(cache, list(tokens)), max(len(tokens) - 1, 0)) :]
@@ -56,7 +62,10 @@ class FakeBackend:
 
 class LetterTokenizer:
     def __init__(self, ends=False):
-        self.ends = ends
+        self.ends, self.size = ends, len(LETTERS)
+
+    def spell_out(self, texts):
+        pass
 
     def tokenize(self, text, is_prompt=True):
         return [LETTERS.index(letter) for letter in text]
@@ -75,7 +84,9 @@ def steady_planner(slopes=costs.OUR_KERNELS, draft_share=0.05):
 
 def fake_engine(target=None, draft=None, ends=False, **fields):
     fields = {"tokenizer": LetterTokenizer(ends), "planner": steady_planner(), **fields}
-    return Engine(target=target or FakeBackend(), draft=draft, render=lambda messages: messages[0]["content"], **fields)
+    target = target or FakeBackend()
+    prompter = Prompter(fields["tokenizer"], ChatTemplate("{{ messages[0].content }}", "a test"), target.context_size)
+    return Engine(target=target, draft=draft, prompter=prompter, **fields)
 
 
 def run(engine, prompt, **settings):

@@ -28,15 +28,21 @@ def write_model(
     settings=None,
     layers=LAYERS,
     parts=None,
+    script=(),
+    controls=(),
 ):
     """Models with one seed and different `noise` agree some of the time. They never write the end token.
 
-    `parts` splits the file, with that many tensors in each part.
+    `parts` splits the file, with that many tensors in each part. With a `script`, the model answers anything with
+    those pieces, a token each, and then ends. Words and pieces in `controls` are control tokens.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
+    words = [*words, *script]
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     kinds = [gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256]
-    kinds += [gguf.TokenType.NORMAL] * len(words) + [gguf.TokenType.UNUSED] * padding
+    kinds += [gguf.TokenType["CONTROL" if word in controls else "NORMAL"] for word in words] + [
+        gguf.TokenType.UNUSED
+    ] * padding
     tokens += [f"[PAD{index}]" for index in range(padding)]
 
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=parts or 0)
@@ -72,6 +78,8 @@ def write_model(
             values = np.ones(shape)
         if name.endswith("ssm_a"):
             values = -np.abs(values)
+        if script:
+            values = _scripted(name, values, len(script))
         if len(shape) == 1 or shape[-1] % WIDTH or "gate_inp" in name or weights == "f32":
             writer.add_tensor(name, values.astype(np.float32))
         else:
@@ -83,6 +91,18 @@ def write_model(
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def _scripted(name, values, length):
+    """Each token's embedding says how far the script has got, and the layers add nothing to it."""
+    steps = np.eye(length + 1, WIDTH)
+    if name == "token_embd.weight":
+        return np.concatenate([np.repeat(steps[:1], len(values) - length, axis=0), steps[1:]])
+    if name == "output.weight":
+        values = np.concatenate([np.zeros((len(values) - length, WIDTH)), steps[:-1]])
+        values[EOS] = steps[-1]
+        return 3 * values
+    return 0 * values if name.endswith(("attn_output.weight", "ffn_down.weight")) else values
 
 
 def _counts(architecture, experts):

@@ -1,0 +1,54 @@
+"""Checks of single values, each with a message that names the value. Private."""
+
+import json
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from localspec.errors import InvalidInputError
+
+LARGEST_SCHEMA = 1 << 20  # in characters, as JSON; also for a grammar, and for all tools together
+DEEPEST_NESTING = 64
+
+
+def check_number(name: str, value: object, lowest: float, highest: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not lowest <= value <= highest:
+        raise invalid(name, f"a number from {lowest} to {highest}", value)
+
+
+def check_integer(name: str, value: object, lowest: int, highest: int = 2**31 - 1, alternative: str = "") -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not lowest <= value <= highest:
+        raise invalid(name, f"{alternative}a whole number from {lowest} to {highest}", value)
+
+
+def check_text(name: str, value: object) -> None:
+    if not isinstance(value, str):
+        raise invalid(name, "a string", value)
+
+
+def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise invalid(name, f"one of {', '.join(map(str, choices))}", value)
+
+
+def checked_object(name: str, value: object, largest: float = LARGEST_SCHEMA) -> dict[str, Any]:
+    """A copy made of JSON's own types."""
+    try:
+        text = json.dumps(dict(value), allow_nan=False) if isinstance(value, Mapping) else ""
+    except (TypeError, ValueError, RecursionError):
+        text = ""
+    if not text:
+        raise invalid(name, "a JSON object", value)
+    if len(text) > largest:
+        raise InvalidInputError(f"{name} is over the limit of {largest:,} characters. Make it smaller.")
+    copy: dict[str, Any] = json.loads(text)
+    level: list[Any] = [copy]
+    for _ in range(DEEPEST_NESTING):
+        level = [v for at in level for v in (at.values() if isinstance(at, dict) else at) if isinstance(v, dict | list)]
+    if level:
+        raise InvalidInputError(f"{name} is nested over the limit of {DEEPEST_NESTING} levels. Make it flatter.")
+    return copy
+
+
+def invalid(name: str, wanted: str, value: object) -> InvalidInputError:
+    return InvalidInputError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")

@@ -1,0 +1,197 @@
+"""OpenAI's chat completions, and what its other routes share with them."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from localspec import wire
+from localspec.errors import ContextOverflowError
+from localspec.events import Event, ModelInfo, Reply, ToolCall
+from localspec.messages import as_messages
+from localspec.request import Request, Settings
+from localspec.server.protocols import base
+from localspec.server.protocols.base import Json, Open, Part, Translation, given, server_sent, text_of
+
+MOST_CHOICES = 16
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class _JsonSchema(BaseModel):
+    schema_: Json | None = Field(default=None, alias="schema")
+
+
+class _ResponseFormat(_JsonSchema):
+    type: str = "text"
+    json_schema: _JsonSchema | None = None
+
+
+class CompletionBody(Open):
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    max_completion_tokens: int | None = None
+    logit_bias: dict[int, float] | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
+    response_format: _ResponseFormat | None = None
+
+    def settings(self) -> Json:
+        form = self.response_format or _ResponseFormat()
+        schema = base.schema_of(form.type, (form.json_schema or form).schema_)
+        own = given(logit_bias=base.bias_of(self.logit_bias), json_schema=schema, max_tokens=self.max_completion_tokens)
+        return super().settings() | own | ({"max_tokens": None} if self.max_completion_tokens == -1 else {})
+
+
+class _Message(Open):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+
+
+class _Prediction(BaseModel):
+    type: Literal["content"]
+    content: str | list[Part]
+
+
+class _ChatBody(CompletionBody):
+    messages: Annotated[list[_Message], Field(min_length=1)]
+    prediction: _Prediction | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tools: list[Json] | None = None
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    continue_final_message: bool | None = None
+    token_sources: bool | None = None
+
+
+class Choices(Translation):
+    """The frame around the choices of a chat or text completion."""
+
+    def __init__(self, body: CompletionBody, model_name: str, prefix: str, kinds: tuple[str, str]) -> None:
+        self.is_streamed, self._choices = bool(body.stream), body.n or 1
+        self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._identity = {"id": base.new_id(prefix), "created": int(time.time()), "model": model_name}
+        self._whole_kind, self._chunk_kind = kinds
+
+    def closing(self, replies: Sequence[Reply]) -> str:
+        usage = self._chunk([], usage=self._usage(replies), **wire.extras(*replies)) if self._wants_usage else ""
+        return f"{usage}data: [DONE]\n\n"
+
+    def failure(self, error: Exception) -> str:
+        return server_sent(error_body(error))
+
+    def _framed(self, choices: list[Json], replies: Sequence[Reply]) -> Json:
+        frame = {**self._identity, "object": self._whole_kind, "choices": choices}
+        return {**frame, "usage": self._usage(replies), **wire.extras(*replies)}
+
+    def _chunk(self, choices: list[Json], **more: Any) -> str:
+        return server_sent({**self._identity, "object": self._chunk_kind, "choices": choices, **more})
+
+    def _usage(self, replies: Sequence[Reply]) -> Json:
+        return wire.usage(*replies, choices=self._choices)
+
+
+class ChatCompletion(Choices):
+    def __init__(self, raw: Any, defaults: Settings, model_name: str) -> None:
+        body = base.parse(_ChatBody, raw)
+        super().__init__(body, model_name, "chatcmpl-", ("chat.completion", "chat.completion.chunk"))
+        own = given(
+            prediction=body.prediction and text_of(body.prediction.content, ""),
+            logprobs=(body.top_logprobs or 0) if body.logprobs else None,
+            parallel_tool_calls=body.parallel_tool_calls,
+            think=None if body.reasoning_effort is None else body.reasoning_effort != "none",
+        )
+        settings = defaults.updated(body.settings() | own | tool_settings(body.tools or [], body.tool_choice))
+        messages = as_messages([_message(message) for message in body.messages])
+        continues = bool(body.continue_final_message)
+        self.requests = [Request(messages, settings, continues=continues, choice=at) for at in range(self._choices)]
+        self._has_logprobs, self._has_sources = settings.logprobs is not None, body.token_sources
+        self._calls_sent: Counter[int] = Counter()
+
+    def whole(self, replies: Sequence[Reply]) -> Json:
+        choices = []
+        for index, reply in enumerate(replies):
+            message = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
+            calls = [_call(call) for call in reply.tool_calls]
+            choice = self._choice(index, reply, reply.finish_reason)
+            choices.append(
+                choice
+                | {"message": message | given(reasoning_content=reply.thinking or None, tool_calls=calls or None)}
+            )
+        return self._framed(choices, replies)
+
+    def opening(self, prompt_tokens: int) -> str:
+        start = {"delta": {"role": "assistant", "content": ""}, "finish_reason": None}
+        return "".join(self._chunk([{"index": index, **start}]) for index in range(self._choices))
+
+    def chunks(self, index: int, event: Event) -> str:
+        delta = given(content=event.text or None, reasoning_content=event.thinking or None)
+        if event.tool_call:
+            delta["tool_calls"] = [{"index": self._calls_sent[index], **_call(event.tool_call)}]
+            self._calls_sent[index] += 1
+        choice = self._choice(index, event, event.reply.finish_reason if event.reply else None) | {"delta": delta}
+        if self._has_sources:
+            choice |= {"source": event.source, "drafted": event.drafted, "accepted": event.accepted}
+        return self._chunk([choice], **(wire.extras(event.reply) if event.reply else {}))
+
+    def _choice(self, index: int, holder: Event | Reply, finish_reason: str | None) -> Json:
+        logprobs = {"content": base.logprob_entries(holder.logprobs)} if self._has_logprobs else None
+        return {"index": index, "logprobs": logprobs, "finish_reason": finish_reason}
+
+
+def tool_settings(tools: Sequence[Json], choice: str | Json | None) -> Json:
+    """Tools that a provider would run itself, such as web search, are left out."""
+    tools = [tool for tool in tools if tool.get("type", "function") == "function"]
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        allowed = base.parse(_AllowedTools, choice.get("allowed_tools", choice))
+        names = [_name_in(tool) for tool in allowed.tools]
+        tools, choice = [tool for tool in tools if _name_in(tool) in names], allowed.mode
+    return given(tools=tools, tool_choice=choice)
+
+
+class _AllowedTools(BaseModel):
+    mode: str = "auto"
+    tools: list[Json]
+
+
+def model(info: ModelInfo, created: float) -> Json:
+    fields = {"id": info.name, "object": "model", "created": int(created), "owned_by": "localspec"}
+    return {**fields, "max_model_len": info.context_size}
+
+
+def error_body(error: Exception) -> Json:
+    status = base.status_of(error)
+    kind = {401: "authentication_error", 429: "rate_limit_error"}.get(status, "invalid_request_error")
+    return {
+        "error": {
+            "message": base.message_of(error),
+            "type": "server_error" if status >= 500 else kind,
+            "param": None,
+            "code": "context_length_exceeded" if isinstance(error, ContextOverflowError) else None,
+        }
+    }
+
+
+def _name_in(tool: Json) -> object:
+    return (tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name")
+
+
+def _message(message: _Message) -> Json:
+    role = "system" if message.role == "developer" else message.role
+    thinking = message.extra("reasoning_content") or message.extra("reasoning")
+    return {
+        **(message.model_extra or {}),
+        "role": role,
+        "content": text_of(message.content),
+        "reasoning_content": thinking,
+    }
+
+
+def _call(call: ToolCall) -> Json:
+    return {"id": call.id, **base.function(call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))}
