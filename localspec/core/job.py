@@ -15,7 +15,7 @@ from localspec.events import Source
 
 
 class Drafter(Protocol):
-    def read_prompt(self, job: "Job", length: int) -> None:
+    def read_prompt(self, job: "Job", length: int, is_alone: bool) -> None:
         """The target is about to read the prompt up to `length`; a drafter may keep up with it."""
 
     def draft(self, job: "Job", most: int, width: int) -> Draft:

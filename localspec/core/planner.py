@@ -80,7 +80,12 @@ class Planner:
                 right = right * _ACCEPTANCE_MEMORY + (guess.token == committed[offset])
                 self._outcomes[guess.kind] = right, tried * _ACCEPTANCE_MEMORY + 1
         # The pace is kept in modelled seconds, which are smooth, and the same on every run for frozen curves.
-        seconds = self.target.seconds(width, context) / jobs + self._model_seconds
+        seconds = self.target.seconds(width, context)
+        if jobs > 1:
+            # A shared pass runs anyway until its last job ends, so a job that gets ahead saves its share of it only
+            # if another is waiting. Otherwise it saves just what its own tokens add. This is halfway between.
+            seconds = (seconds / jobs + seconds - self.target.seconds(width - 1 - len(draft.tokens), context)) / 2
+        seconds += self._model_seconds
         self._model_seconds = 0
         self._credit += _PROBE_SHARE * seconds
         self._recent_seconds = self._recent_seconds * _PACE_MEMORY + seconds

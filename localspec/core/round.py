@@ -17,7 +17,7 @@ def run_round(target: Backend, jobs: Sequence[Job], clock: Callable[[], float] =
     """Advances every job in one evaluation: by a chunk of its prompt, or by at least one new token."""
     readers, writers = [job for job in jobs if job.unread > 1], [job for job in jobs if job.unread == 1]
     prompt_room = target.batch_size // (_PROMPT_PART_BESIDE_STREAMS if writers else 1)
-    feeds = [_read(job, max(prompt_room // len(readers), 1)) for job in readers]
+    feeds = [_read(job, max(prompt_room // len(readers), 1), len(jobs) == 1) for job in readers]
     drafts = [Draft() for _ in readers]
 
     # Each draft is planned knowing how full the batch already is.
@@ -45,9 +45,9 @@ def run_round(target: Backend, jobs: Sequence[Job], clock: Callable[[], float] =
         job.cached = target.rewind(job.sequence, job.tokens)
 
 
-def _read(job: Job, room: int) -> Feed:
+def _read(job: Job, room: int, is_alone: bool) -> Feed:
     pending = job.tokens[job.cached : job.cached + room]
-    job.drafter.read_prompt(job, job.cached + len(pending))
+    job.drafter.read_prompt(job, job.cached + len(pending), is_alone)
     return Feed(job.sequence, pending, rows=int(job.unread <= room))
 
 

@@ -23,10 +23,11 @@ class CombinedDrafter:
     ) -> None:
         self._lookup, self._model, self._forced, self._is_end = lookup, model, forced, is_end
 
-    def read_prompt(self, job: Job, length: int) -> None:
+    def read_prompt(self, job: Job, length: int, is_alone: bool) -> None:
         if not self._model or self._forced == 0 or not self._model.has_room_for(job, ()):
             return
-        if self._forced or job.planner.should_model_read(len(job.tokens), job.remaining):
+        # Beside other jobs the model is seldom worth asking. If it turns out to be, it catches up then.
+        if self._forced or (is_alone and job.planner.should_model_read(len(job.tokens), job.remaining)):
             self._model.read(job, length)
 
     def draft(self, job: Job, most: int, width: int) -> Draft:
