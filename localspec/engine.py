@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from localspec.core.accept import RULES
 from localspec.core.job import Job, Observer
@@ -93,6 +93,10 @@ class Engine:
         if ticket.error:
             raise ticket.error
         return next(event.reply for event in ticket.events if event.reply)
+
+    def with_fresh_planner(self) -> "Engine":
+        """Another engine on the same models, which keeps the measured costs. The two must take turns."""
+        return replace(self, planner=Planner(self.planner.target, self.planner.model))
 
     def forget(self) -> None:
         """Empties the prompt cache."""

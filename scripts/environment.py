@@ -38,7 +38,7 @@ def prepare(*, dev: bool = False) -> None:
         _install_llama_cpp()
     else:
         _say("Updating .venv, which takes about a minute.")
-    _run([*_PIP, "install", "--editable", ".[dev]" if dev else "."], "the network and free disk space")
+    _run([*_PIP, "install", "--editable", ".[plots,dev]" if dev else ".[plots]"], "the network and free disk space")
     stamp.write_text(f"{wanted} dev" if dev else wanted)
 
 

@@ -15,22 +15,19 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from localspec.backend import devices, fit
 from localspec.backend.native import llama
-from localspec.core.types import Feed
 from localspec.engine import Engine
 from localspec.errors import LocalspecError
 from localspec.events import ModelInfo
 from localspec.loading import load_engine
+from localspec.measure.comparison import compare
 from localspec.measure.prompts import built_in
-from localspec.messages import as_messages
+from localspec.measure.runs import with_fixed_drafts
 from localspec.options import LoadOptions
-from localspec.request import Request, Settings
+from localspec.request import Settings
 
 _GOAL, _ESTIMATE_TOLERANCE = 1.2, 0.1
-_DRAFT_LENGTH = 4
 _BUFFER = re.compile(rb"(\S+) +(?:model|KV|RS|compute) buffer size = +([\d.]+) MiB")
 Result = tuple[bool, str]
 
@@ -69,35 +66,17 @@ def check_estimates(info: ModelInfo, offered: Sequence[devices.Device]) -> Itera
 
 
 def check_rejections(engine: Engine, tokens: int) -> Result:
-    """A wrong rewind gives tokens that a fresh reading of the same text would not choose."""
-    settings = Settings(temperature=0, max_tokens=tokens, draft_tokens=_DRAFT_LENGTH, lookup_history=False)
-    drafted = accepted = 0
-    margin = drift = 0.0
-    for prompt in built_in(1)[:3]:
-        messages = as_messages(prompt.text)
-        reply = engine.run(Request(messages, settings))
-        drafted, accepted = drafted + reply.timings.drafted, accepted + reply.timings.accepted
-        single, batched = (reread(engine, engine.tokenize(messages), reply.tokens, w) for w in (1, _DRAFT_LENGTH + 1))
-        margin = max(margin, (single.max(axis=1) - single[np.arange(len(single)), reply.tokens]).max())
-        drift = max(drift, np.abs(single - batched).max())
-    text = (
-        f"forced drafts: {accepted} of {drafted} accepted; worst logit margin {margin:.3f}, batch rounding {drift:.3f}"
-    )
-    return 0 < accepted < drafted and margin <= 2 * drift, text  # each of two logits can move that far
-
-
-def reread(engine: Engine, prompt: list[int], reply: tuple[int, ...], width: int) -> np.ndarray:
-    target, fed = engine.target, [prompt[-1], *reply[:-1]]
-    target.rewind(0, ())
-    for at in range(0, len(prompt) - 1, target.batch_size):
-        target.evaluate([Feed(0, prompt[:-1][at : at + target.batch_size], 0)])
-    chunks = [fed[at : at + width] for at in range(0, len(fed), width)]
-    return np.concatenate([target.evaluate([Feed(0, chunk, len(chunk))])[0].copy() for chunk in chunks])
+    settings = with_fixed_drafts(Settings(temperature=0, max_tokens=tokens))
+    comparisons = [compare(engine, prompt, settings, 0) for prompt in built_in(1)[:3]]
+    drafted, accepted = sum(each.drafted for each in comparisons), sum(each.accepted for each in comparisons)
+    outcomes = [each.outcome for each in comparisons]
+    text = f"forced drafts: {accepted} of {drafted} accepted; against plain decoding: {', '.join(outcomes)}"
+    return 0 < accepted < drafted and set(outcomes) <= {"same", "rounding"}, text
 
 
 def race(peer: str, info: ModelInfo, arguments: argparse.Namespace) -> None:
     """One server at a time, since each needs the GPU's memory to itself."""
-    compare = runpy.run_path(str(Path(__file__).with_name("compare")))
+    racing = runpy.run_path(str(Path(__file__).with_name("compare")))
     shared = [
         "--port",
         "{port}",
@@ -113,8 +92,10 @@ def race(peer: str, info: ModelInfo, arguments: argparse.Namespace) -> None:
     commands["localspec"] = [*ours, *shared]
     speeds, asking = {}, argparse.Namespace(max_tokens=arguments.max_tokens, temperature=0)
     for name, command in commands.items():
-        with compare["running"](name, shlex.join(command), asking) as server:
-            speeds[name] = compare["speeds"]([compare["ask"](server.url, p.text, asking) for p in built_in(1)])[0]
+        with racing["running"](name, shlex.join(command), asking) as server:
+            speeds[name] = racing["speeds"](
+                [racing["ask"](server.url, p.messages[0]["content"], asking) for p in built_in(1)]
+            )[0]
         print(f"      {name}: {speeds[name]:.1f} tokens/s", flush=True)
     ratio = speeds.pop("localspec") / max(speeds.values())
     print(

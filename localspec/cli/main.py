@@ -8,6 +8,8 @@ import sys
 import click
 
 from localspec import __version__, files
+from localspec.cli.audit import audit
+from localspec.cli.bench import bench
 from localspec.cli.chat import chat
 from localspec.cli.doctor import doctor
 from localspec.cli.list_models import list_models
@@ -20,7 +22,7 @@ from localspec.errors import InvalidInputError, LocalspecError
 
 
 @click.group(
-    commands=[chat, serve, list_models, pull, rm, pair, doctor, worker],
+    commands=[chat, serve, list_models, pull, rm, pair, bench, audit, doctor, worker],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="localspec %(version)s")

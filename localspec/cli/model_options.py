@@ -138,6 +138,10 @@ def split_options(values: dict[str, Any]) -> tuple[LoadOptions, Settings]:
 
 
 def announce(info: ModelInfo, settings: Settings) -> None:
+    click.secho(printable(describe(info, settings)), dim=True, err=True)
+
+
+def describe(info: ModelInfo, settings: Settings) -> str:
     """The start-up line: what runs where, and whether the text is sure to be plain decoding's."""
     drafters = [f"{info.draft_name}{' (bridged through text)' * info.is_bridged}"] if info.draft_name else []
     drafters += ["lookup"] if info.lookup else []
@@ -152,5 +156,4 @@ def announce(info: ModelInfo, settings: Settings) -> None:
         promise = f"{info.rounding_caveat}, so batch rounding can change the wording"
     else:
         promise = f"same {'text' if settings.accept == 'exact' else 'distribution'} as plain decoding"
-    line = f"{info.name} | {drafting} | {hardware} | context {info.context_size:,} | {promise}"
-    click.secho(printable(line), dim=True, err=True)
+    return f"{info.name} | {drafting} | {hardware} | context {info.context_size:,} | {promise}"

@@ -3,6 +3,7 @@
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from localspec.core.sampling import ACCEPT_STREAM, RESIDUAL_STREAM, Sampler
 from localspec.core.types import Distribution, Guess
@@ -41,10 +42,20 @@ class Rejection:
 
 def residual(target: Distribution, proposal: Distribution) -> Distribution:
     """What the target wants more of than the proposal gives."""
-    _, in_target, in_proposal = np.intersect1d(target.tokens, proposal.tokens, True, return_indices=True)
-    surplus = target.probabilities.copy()
-    surplus[in_target] = np.maximum(surplus[in_target] - proposal.probabilities[in_proposal], 0)
+    surplus = np.maximum(target.probabilities - aligned(proposal, target), 0)
     return Distribution(target.tokens, surplus / surplus.sum()) if surplus.any() else target
+
+
+def overlap(target: Distribution, proposal: Distribution) -> float:
+    """The sum of min(p, q), or 1 - D_LK(p, q): the chance that `Rejection` accepts (the paper's Theorem 3.5)."""
+    return float(np.minimum(target.probabilities, aligned(proposal, target)).sum())
+
+
+def aligned(proposal: Distribution, target: Distribution) -> NDArray[np.float64]:
+    """The proposal's probability for each of the target's tokens."""
+    by_token = np.zeros(max(proposal.tokens.max(), target.tokens.max()) + 1)
+    by_token[proposal.tokens] = proposal.probabilities
+    return by_token[target.tokens]
 
 
 RULES: dict[str, Rule] = {"exact": Exact(), "rejection": Rejection()}

@@ -1,6 +1,6 @@
 """Lossy acceptance: a guess may stand although exact decoding would have written another token."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -47,10 +47,7 @@ class Relaxation:
             return bool(np.exp(logit - logits.max()) >= self._limit)
         if self._name == "threshold":
             return bool(softmax(logits)[guess.token] >= self._limit)
-        return guess.logits is not None and 1 - overlap(softmax(logits), softmax(guess.logits)) <= self._limit
-
-
-def overlap(first: Sequence[float] | Logits, second: Sequence[float] | Logits) -> float:
-    """The sum of min(p, q), which is 1 - D_LK(p, q). One vocabulary may be padded."""
-    shared = min(len(first), len(second))
-    return float(np.minimum(first[:shared], second[:shared]).sum())
+        if guess.logits is None:  # only a model that shares the target's tokens has a distribution to compare
+            return False
+        overlap = np.minimum(softmax(logits)[: len(guess.logits)], softmax(guess.logits)).sum()
+        return bool(1 - overlap <= self._limit)

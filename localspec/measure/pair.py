@@ -9,10 +9,8 @@ from localspec.core.planner import Planner
 from localspec.engine import Engine
 from localspec.hub.pair import USEFUL_SPEED_UP
 from localspec.measure.prompts import built_in
-from localspec.messages import as_messages
-from localspec.request import Request, Settings
-
-_REPLY_TOKENS = 64
+from localspec.measure.runs import run_cold
+from localspec.request import Settings
 
 
 @dataclass(frozen=True)
@@ -26,9 +24,6 @@ class PairResult:
 
 def measure_pair(engine: Engine, settings: Settings) -> PairResult:
     """The set-ups answer each prompt in turn, so that a change in the machine's load reaches them all."""
-    settings = settings.updated({"seed": settings.seed or 1, "lookup_history": False})
-    settings = settings.updated({"max_tokens": settings.max_tokens or _REPLY_TOKENS})
-    # These share the target's cache and take turns with it. Timings are of writing, so the cache does not affect them.
     with_draft = replace(engine, frozen_planner=None)
     set_ups = {
         "acceptance": (replace(with_draft, lookup=False), settings.updated({"draft_tokens": 1})),
@@ -42,7 +37,7 @@ def measure_pair(engine: Engine, settings: Settings) -> PairResult:
     runs = [(prompt, name) for prompt in built_in(1) for name in set_ups]
     for prompt, name in tqdm(runs, desc="Measuring", unit=" replies", disable=None, leave=False):
         runner, its_settings = set_ups[name]
-        reply = runner.run(Request(as_messages(prompt.text), its_settings))
+        reply = run_cold(runner, prompt, its_settings)
         tokens[name] += reply.usage.completion_tokens - 1
         seconds[name] += reply.timings.writing_seconds
         if name == "acceptance":

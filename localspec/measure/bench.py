@@ -1,0 +1,126 @@
+"""Plain against speculative decoding, by kind of work."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from localspec.core.types import Distribution, Guess, Logits
+from localspec.engine import Engine
+from localspec.events import Reply
+from localspec.measure import intervals
+from localspec.measure.prompts import Prompt
+from localspec.measure.report import Plot, Report, Series, Table, number
+from localspec.measure.runs import batch_seconds, ratio, run_cold, speed_of, turns
+from localspec.request import Settings
+
+_WIDTHS = range(1, 17)
+_POSITIONS = 8  # later ones count as this one
+_KINDS_ALWAYS_RUN = 10
+_COSTS_SHARE = 0.1  # of the time
+
+
+class _Acceptance:
+    def __init__(self) -> None:
+        self.tested: Counter[tuple[str, int]] = Counter()
+        self.accepted: Counter[tuple[str, int]] = Counter()
+
+    def __call__(self, offset: int, guess: Guess | None, logits: Logits, target: Distribution, token: int) -> None:
+        if guess:
+            key = guess.source, min(offset + 1, _POSITIONS)
+            self.tested[key] += 1
+            self.accepted[key] += token == guess.token
+
+
+def bench(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds: float) -> Report:
+    costs = batch_seconds(engine.target, _WIDTHS)  # which also warms the model up
+    set_ups = {"plain": settings.updated({"draft_tokens": 0}), "speculative": settings}
+    acceptance = _Acceptance()
+    runs: defaultdict[str, defaultdict[str, list[Reply]]] = defaultdict(lambda: defaultdict(list))
+    least = min(len({prompt.kind for prompt in prompts}), _KINDS_ALWAYS_RUN)
+    for turn, name in turns(seconds * (1 - _COSTS_SHARE), least, list(set_ups)):
+        prompt = prompts[turn % len(prompts)]
+        runs[prompt.kind][name].append(run_cold(engine, prompt, set_ups[name], turn, acceptance))
+    everything = {name: [reply for own in runs.values() for reply in own[name]] for name in set_ups}
+    data: dict[str, Any] = {
+        "kinds": [_compared(kind, **replies) for kind, replies in runs.items()],
+        "overall": _compared("all", **everything),
+        "acceptance": [
+            {"drafter": drafter, "position": at, "tested": tested, "accepted": acceptance.accepted[drafter, at]}
+            for (drafter, at), tested in sorted(acceptance.tested.items())
+        ],
+        "costs": [{"tokens": n, "verify_seconds": cost, "generate_seconds": n * costs[1]} for n, cost in costs.items()],
+    }
+    return Report("Speed", data, [_speeds(data), _acceptances(data), _costs(data)], _plots(data))
+
+
+def _compared(kind: str, plain: list[Reply], speculative: list[Reply]) -> dict[str, Any]:
+    pairs = list(zip(plain, speculative, strict=True))
+    speed_ups = [each for before, after in pairs if (each := ratio(speed_of([after]), speed_of([before])))]
+    row: dict[str, Any] = {"kind": kind, "runs": len(pairs), "same_text": sum(a.tokens == b.tokens for a, b in pairs)}
+    for name, replies in ("plain", plain), ("speculative", speculative):
+        first_token = statistics.median(reply.timings.prompt_seconds for reply in replies)
+        row[name] = {"tokens_per_second": speed_of(replies), "first_token_seconds": first_token}
+    speed_up = ratio(speed_of(speculative), speed_of(plain))
+    return row | {"speed_up": speed_up, "least": min(speed_ups, default=None), "most": max(speed_ups, default=None)}
+
+
+def _speeds(data: dict[str, Any]) -> Table:
+    rows = [
+        [
+            row["kind"],
+            *(number(row[name]["tokens_per_second"], ".1f") for name in ("plain", "speculative")),
+            f"{number(row['speed_up'], unit='x')} ({number(row['least'])} to {number(row['most'])})",
+            " / ".join(number(row[name]["first_token_seconds"]) for name in ("plain", "speculative")),
+            f"{row['same_text']} of {row['runs']}",
+        ]
+        for row in (*data["kinds"], data["overall"])
+    ]
+    headings = ["Kind", "Plain", "Speculative", "Speed-up (range)", "First token, s", "Same text"]
+    return Table("Tokens a second after the first", headings, rows, "Times to the first token are plain / speculative.")
+
+
+def _acceptances(data: dict[str, Any]) -> Table:
+    cells = {
+        (row["drafter"], row["position"]): f"{row['accepted'] / row['tested']:.0%} of {row['tested']}"
+        for row in data["acceptance"]
+    }
+    drafters, positions = sorted({drafter for drafter, _ in cells}), sorted({position for _, position in cells})
+    rows = [
+        [f"{at}{' and on' * (at == _POSITIONS)}", *(cells.get((drafter, at), "-") for drafter in drafters)]
+        for at in positions
+    ]
+    note = "A guess is tested only if all before it were accepted." if rows else "Nothing was drafted."
+    return Table("Guesses accepted, by position in the draft", ["Position", *drafters], rows, note)
+
+
+def _costs(data: dict[str, Any]) -> Table:
+    one = data["costs"][0]["verify_seconds"]
+    rows = [
+        [
+            str(row["tokens"]),
+            *(f"{1000 * row[key]:.1f}" for key in ("verify_seconds", "generate_seconds")),
+            f"{row['verify_seconds'] / one:.2f}x",
+        ]
+        for row in data["costs"]
+    ]
+    return Table(
+        "The cost of tokens, in ms", ["Tokens", "Verified together", "Generated in turn", "Verifying, over 1"], rows
+    )
+
+
+def _plots(data: dict[str, Any]) -> list[Plot]:
+    speeds = [
+        Series(name, [(row["kind"], row[name]["tokens_per_second"]) for row in data["kinds"]])
+        for name in ("plain", "speculative")
+    ]
+    shares = defaultdict(list)
+    for row in data["acceptance"]:
+        shares[row["drafter"]].append((row["position"], intervals.share(row["accepted"], row["tested"])))
+    ways = {"generated in turn": "generate_seconds", "verified together": "verify_seconds"}
+    costs = [Series(name, [(row["tokens"], 1000 * row[key]) for row in data["costs"]]) for name, key in ways.items()]
+    return [
+        Plot("Speed by kind of work", "", "tokens a second", speeds),
+        Plot("Acceptance by position", "position in the draft", "accepted", [Series(*item) for item in shares.items()]),
+        Plot("The cost of tokens", "tokens", "ms", costs),
+    ]

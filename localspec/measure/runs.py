@@ -1,0 +1,93 @@
+"""What the measurements share: fair runs, a time budget, and the timing of batches."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+from tqdm import tqdm
+
+from localspec.core.job import Observer
+from localspec.core.types import Backend, Feed, Logits
+from localspec.engine import Engine
+from localspec.events import Reply
+from localspec.measure.prompts import Prompt
+from localspec.request import Request, Settings
+
+REPLY_TOKENS = 64
+FIXED_DRAFT_TOKENS = 4
+_TIMED_CONTEXT, _TIMINGS = 128, 3
+Item = TypeVar("Item")
+
+
+def run_cold(
+    engine: Engine, prompt: Prompt, settings: Settings, turn: int = 0, observer: Observer | None = None
+) -> Reply:
+    """With an empty prompt cache and no lookup history. Runs of one `turn` have one seed."""
+    engine.forget()
+    own = {"lookup_history": False, "max_tokens": settings.max_tokens or REPLY_TOKENS}
+    return engine.run(Request(prompt.messages, seeded(settings, turn).updated(own)), observer)
+
+
+def seeded(settings: Settings, turn: int) -> Settings:
+    return settings.updated({"seed": ((settings.seed or 0) * 1_000_003 + turn) % 2**63})
+
+
+def with_fixed_drafts(settings: Settings) -> Settings:
+    return settings.updated({"draft_tokens": FIXED_DRAFT_TOKENS} if settings.draft_tokens == "auto" else {})
+
+
+def turns(seconds: float, least: int, set_ups: Sequence[Item]) -> Iterator[tuple[int, Item]]:
+    """Every set-up in each turn, in an order that moves on, for as many whole turns as fit in about that time."""
+    start = time.perf_counter()
+    with tqdm(total=seconds, desc="Measuring", bar_format="{l_bar}{bar}| {elapsed}", disable=None, leave=False) as bar:
+        for turn in itertools.count():
+            for at in range(len(set_ups)):
+                yield turn, set_ups[(turn + at) % len(set_ups)]
+                spent, done = time.perf_counter() - start, turn + (at + 1) / len(set_ups)
+                bar.total, bar.n = max(seconds, spent, spent * least / done), spent
+                bar.refresh()
+            if turn + 1 >= least and spent * (1 + 0.5 / (turn + 1)) >= seconds:
+                return
+
+
+def speed_of(replies: Sequence[Reply]) -> float | None:
+    """Tokens a second after the first token."""
+    tokens = sum(reply.usage.completion_tokens - 1 for reply in replies)
+    return tokens / sum(reply.timings.writing_seconds for reply in replies) if tokens else None
+
+
+def ratio(first: float | None, second: float | None) -> float | None:
+    return first / second if first is not None and second else None
+
+
+def batch_seconds(backend: Backend, widths: Sequence[int]) -> dict[int, float]:
+    """The median time to verify a batch of each width that the context allows."""
+    widths = [width for width in widths if width < backend.batch_size]
+    length = min(_TIMED_CONTEXT, backend.context_size - max(widths))
+    tokens = np.random.default_rng(0).integers(backend.vocabulary_size, size=length + max(widths)).tolist()
+    read(backend, tokens[:length])
+    timings: dict[int, list[float]] = {width: [] for width in widths}
+    for width in widths * _TIMINGS:
+        start = time.perf_counter()
+        backend.evaluate([Feed(0, tokens[length : length + width], width, width)])
+        timings[width].append(time.perf_counter() - start)
+        backend.rewind(0, tokens[: length + 1])
+    return {width: statistics.median(seconds) for width, seconds in timings.items()}
+
+
+def read(backend: Backend, tokens: Sequence[int]) -> None:
+    """Into sequence 0, from its start."""
+    backend.rewind(0, ())
+    for at in range(0, len(tokens), backend.batch_size):
+        backend.evaluate([Feed(0, tokens[at : at + backend.batch_size], 0)])
+
+
+def reread(backend: Backend, prompt: Sequence[int], reply: Sequence[int], width: int) -> Logits:
+    """The logits behind each of a reply's tokens, from batches of that width."""
+    read(backend, prompt[:-1])
+    fed = [prompt[-1], *reply[:-1]]
+    chunks = [fed[at : at + width] for at in range(0, len(fed), width)]
+    return np.concatenate([backend.evaluate([Feed(0, chunk, len(chunk))])[0].copy() for chunk in chunks])

@@ -1,0 +1,56 @@
+"""Tests whether sampled tokens follow the target's probabilities.
+
+At each position, two sets of tokens are fixed before the token is drawn: the target's likeliest, and those that the
+draft favours more than the target does. We bet on the token falling in each set more, or less, often than the target
+says. If it follows the target, every bet is fair, so by Ville's inequality the chance that the mean of our winnings
+ever reaches 1 / FALSE_ALARM_RATE is at most FALSE_ALARM_RATE, however the positions depend on one another.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localspec.core.accept import aligned
+from localspec.core.types import Distribution, Guess, Logits
+
+FALSE_ALARM_RATE = 0.001
+_TILTS = np.array([-1, -0.4, 0.25, 0.5, 1, 2])  # in log odds
+
+
+@dataclass
+class Tally:
+    positions: int = 0
+    observed: int = 0
+    expected: float = 0
+    log_winnings: NDArray[np.float64] = field(default_factory=lambda: np.zeros(len(_TILTS)))
+
+    def add(self, chance: float, has_happened: bool) -> None:
+        self.positions += 1
+        self.observed += has_happened
+        self.expected += chance
+        self.log_winnings += _TILTS * has_happened - np.log1p(chance * np.expm1(_TILTS))
+
+
+class SamplingTest:
+    """An `Observer`."""
+
+    def __init__(self) -> None:
+        self.likeliest, self.favoured = Tally(), Tally()
+        self.log_evidence: list[float] = []  # after each token
+
+    @property
+    def has_failed(self) -> bool:
+        return max(self.log_evidence, default=0) >= -math.log(FALSE_ALARM_RATE)
+
+    def __call__(self, offset: int, guess: Guess | None, logits: Logits, target: Distribution, token: int) -> None:
+        best = target.probabilities.argmax()
+        self.likeliest.add(float(target.probabilities[best]), bool(token == target.tokens[best]))
+        if guess:
+            is_favoured = aligned(guess.drawn_from or Distribution.certain(guess.token), target) > target.probabilities
+            # A token that the target cannot sample counts as favoured: it can only have come from the draft.
+            has_happened = token not in target.tokens[~is_favoured]
+            self.favoured.add(float(target.probabilities[is_favoured].sum()), has_happened)
+        winnings = np.concatenate([self.likeliest.log_winnings, self.favoured.log_winnings])
+        self.log_evidence.append(float(np.logaddexp.reduce(winnings)) - math.log(len(winnings)))

@@ -1,0 +1,148 @@
+"""Acceptance and speed against temperature, beside what Leviathan et al. (arXiv 2211.17192) predict."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from localspec.core.accept import overlap
+from localspec.core.types import Distribution, Guess, Logits
+from localspec.engine import Engine
+from localspec.errors import InvalidInputError
+from localspec.events import Reply
+from localspec.measure import intervals
+from localspec.measure.prompts import Prompt
+from localspec.measure.report import Plot, Report, Series, Table, number, with_interval
+from localspec.measure.runs import REPLY_TOKENS, batch_seconds, ratio, run_cold, speed_of, turns, with_fixed_drafts
+from localspec.request import LOSSLESS_RULES, Settings
+
+TEMPERATURES = (0, 0.5, 1, 1.5, 2)
+_UNTRUNCATED = {"top_k": 0, "top_p": 1, "min_p": 0}
+# Plain decoding's speed does not depend on the text, so it needs fewer tokens.
+_PLAIN_SHARE = 4
+
+
+def samplings(settings: Settings) -> dict[tuple[float, bool], Settings]:
+    """By temperature, and whether top-k, top-p and min-p are as in the settings or off."""
+    return {
+        (temperature, is_truncated): settings.updated(
+            {"temperature": temperature} | ({} if is_truncated else _UNTRUNCATED)
+        )
+        for is_truncated in (True, False)
+        for temperature in TEMPERATURES
+    }
+
+
+def sampling_name(is_truncated: bool) -> str:
+    return "top-k and top-p" if is_truncated else "untruncated"
+
+
+@dataclass
+class _Cell:
+    settings: Settings
+    replies: list[Reply] = field(default_factory=list)
+    overlaps: list[float] = field(default_factory=list)
+    accepted: int = 0
+
+    def observe(self, offset: int, guess: Guess | None, logits: Logits, target: Distribution, token: int) -> None:
+        if guess:
+            self.overlaps.append(overlap(target, guess.drawn_from or Distribution.certain(guess.token)))
+            self.accepted += token == guess.token
+
+
+def sweep(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds: float) -> Report:
+    settings = with_fixed_drafts(settings)
+    length = settings.draft_tokens
+    if not engine.draft or not isinstance(length, int) or not 0 < length < engine.target.batch_size - 1:
+        raise InvalidInputError(
+            "This sweep measures a draft model. Name one with --draft, and leave --draft-tokens above 0."
+        )
+    engine = replace(engine, lookup=False)
+    verifying, step = (
+        batch_seconds(engine.target, [1, length + 1]),
+        batch_seconds(engine.draft or engine.target, [1])[1],
+    )
+    round_cost = (length * step + verifying[length + 1]) / verifying[1]
+
+    rules = LOSSLESS_RULES if settings.accept == "exact" else (settings.accept,)
+    plain = {"draft_tokens": 0, "max_tokens": max((settings.max_tokens or REPLY_TOKENS) // _PLAIN_SHARE, 2)}
+    cells = {
+        (sampling, rule): _Cell(its.updated({"accept": rule} if rule else plain))
+        for sampling, its in samplings(settings).items()
+        for rule in ("", *rules)
+    }
+    for turn, cell in turns(seconds, 1, list(cells.values())):
+        cell.replies.append(run_cold(engine, prompts[turn % len(prompts)], cell.settings, turn, cell.observe))
+    rows = [
+        {
+            "rule": rule,
+            "temperature": sampling[0],
+            "truncated": sampling[1],
+            **_result(cell, cells[sampling, ""], length, round_cost),
+        }
+        for rule in rules
+        for (sampling, its_rule), cell in cells.items()
+        if its_rule == rule
+    ]
+    data = {"draft_tokens": length, "round_cost": round_cost, "rows": rows}
+    return Report("Temperature", data, [_table(data)], _plots(rows))
+
+
+def _result(cell: _Cell, plain: _Cell, length: int, round_cost: float) -> dict[str, Any]:
+    tested = len(cell.overlaps)
+    alpha = ratio(cell.accepted, tested)
+    # Each position is a coin with a known bias, so this is how far alpha may stray from the mean of those biases.
+    error = ratio(intervals.Z * math.sqrt(sum(max(bias * (1 - bias), 0) for bias in cell.overlaps)), tested)
+    return {
+        "tested": tested,
+        "alpha": intervals.around(alpha, error),
+        "overlap": ratio(sum(cell.overlaps), tested),
+        "predicted_speed_up": None if alpha is None else sum(alpha**n for n in range(length + 1)) / round_cost,
+        "tokens_per_second": speed_of(cell.replies),
+        "speed_up": ratio(speed_of(cell.replies), speed_of(plain.replies)),
+    }
+
+
+def _table(data: dict[str, Any]) -> Table:
+    rows = [
+        [
+            *(row["rule"], sampling_name(row["truncated"]), f"{row['temperature']:g}", str(row["tested"])),
+            *(with_interval(row["alpha"]), number(row["overlap"])),
+            *(number(row[key], unit="x") for key in ("predicted_speed_up", "speed_up")),
+        ]
+        for row in data["rows"]
+    ]
+    headings = ["Rule", "Sampling", "Temp.", "Tested", "Alpha (95%)", "Sum min(p, q)", "Predicted", "Measured"]
+    note = (
+        f"The draft model alone guesses {data['draft_tokens']} tokens a round, which then costs "
+        f"{data['round_cost']:.2f} plain tokens. Under rejection, alpha and the sum should agree."
+    )
+    return Table("Acceptance and speed-up by temperature", headings, rows, note)
+
+
+def _plots(rows: list[dict[str, Any]]) -> list[Plot]:
+    def lines(rule: str, measured: str, expected: str, name: str) -> list[Series]:
+        return [
+            Series(
+                f"{sampling_name(is_truncated)}: {name if key == expected else 'measured'}",
+                [
+                    (row["temperature"], row[key])
+                    for row in rows
+                    if (row["rule"], row["truncated"]) == (rule, is_truncated)
+                ],
+                is_dashed=key == expected,
+            )
+            for is_truncated in (True, False)
+            for key in (measured, expected)
+        ]
+
+    plots = []
+    for rule in dict.fromkeys(row["rule"] for row in rows):
+        plots.append(
+            Plot(
+                f"Acceptance under {rule}", "temperature", "alpha", lines(rule, "alpha", "overlap", "sum of min(p, q)")
+            )
+        )
+        speeds = lines(rule, "speed_up", "predicted_speed_up", "predicted")
+        plots.append(Plot(f"Speed-up under {rule}, with fixed drafts", "temperature", "over plain decoding", speeds))
+    return plots
