@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from localspec.errors import LocalspecError
 from localspec.events import ModelInfo
-from localspec.hub.pair import ModelFiles
 from localspec.options import LoadOptions
 from localspec.request import Request
 
@@ -20,7 +19,8 @@ if TYPE_CHECKING:
 
 
 class Pipe(Protocol):
-    """The parent sends (id, a list of `Request`s), (id, `Question`), or (id, None) to cancel.
+    """The parent first sends `ModelFiles`. Then come (id, a list of `Request`s), (id, `Question`), or (id, None) to
+    cancel.
 
     The child first sends `Loaded` or an error. Then come (id, answer) pairs, where any answer may be an error.
     Requests are answered by their prompts' lengths, and then by lists of (a request's index, an event).
@@ -49,10 +49,10 @@ class Question:
     as_prompt: bool = True
 
 
-Inbox = queue.SimpleQueue[tuple[int, list[Request] | Question | None]]
+Inbox = queue.SimpleQueue[Any]
 
 
-def main(pipe: Pipe, options: LoadOptions, models: ModelFiles) -> None:
+def main(pipe: Pipe, options: LoadOptions) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     logging.basicConfig(format="%(message)s")
     inbox: Inbox = queue.SimpleQueue()
@@ -61,7 +61,7 @@ def main(pipe: Pipe, options: LoadOptions, models: ModelFiles) -> None:
         try:
             from localspec.loading import load_engine
 
-            engine, info = load_engine(options, resources, models)
+            engine, info = load_engine(options, resources, inbox.get())
         except LocalspecError as error:
             pipe.send(error)
             return

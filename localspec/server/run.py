@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import closing
 
 from localspec.events import ModelInfo
-from localspec.hub.pair import model_files
 from localspec.options import LoadOptions, ServerOptions
 from localspec.request import Settings
 from localspec.server.listener import listen
@@ -19,12 +18,13 @@ def serve(
     options: LoadOptions, defaults: Settings, server: ServerOptions, on_ready: Callable[[ModelInfo], None]
 ) -> None:
     """Runs until interrupted. The port is taken first, so that a clash is reported before any download."""
-    # Downloads happen in this process, where Ctrl-C reaches them.
-    with (
-        listen(server.host, server.port) as listener,
-        closing(Worker(options, model_files(options), server.idle_seconds)) as worker,
-    ):
-        from localspec.server import app, event_loop  # slow to import, so it overlaps with loading
+    with listen(server.host, server.port) as listener, closing(Worker(options, server.idle_seconds)) as worker:
+        # These imports are slow, so they overlap with the engine's own start.
+        from localspec.hub.pair import model_files
+
+        worker.load(model_files(options))  # downloads happen in this process, where Ctrl-C reaches them
+
+        from localspec.server import app, event_loop
 
         on_ready(worker.wait_until_loaded())
         routes = app.create_app(worker, defaults, server)

@@ -9,14 +9,16 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from localspec.errors import LocalspecError, ModelError
 from localspec.events import ModelInfo
-from localspec.hub.pair import ModelFiles
 from localspec.options import LoadOptions
 from localspec.request import Request
 from localspec.server import child
+
+if TYPE_CHECKING:
+    from localspec.hub.pair import ModelFiles
 
 log = logging.getLogger("localspec")
 
@@ -56,8 +58,8 @@ class Exchange:
 class Worker:
     """Starts the engine's process, starts it again if it dies, and ends it while it is not needed."""
 
-    def __init__(self, options: LoadOptions, models: ModelFiles, idle_seconds: float | None = None) -> None:
-        self._options, self._models, self._idle_seconds = options, models, idle_seconds
+    def __init__(self, options: LoadOptions, idle_seconds: float | None = None) -> None:
+        self._options, self._idle_seconds = options, idle_seconds
         self._exchanges: dict[int, Exchange] = {}
         self._numbers = itertools.count()
         self._sender = ThreadPoolExecutor(1)  # a long prompt can fill the pipe, which must not block the loop
@@ -73,6 +75,11 @@ class Worker:
     @property
     def open_requests(self) -> int:
         return len(self._exchanges)
+
+    def load(self, models: "ModelFiles") -> None:
+        self._models = models
+        with suppress(OSError):  # the process has died, which waiting for it will report
+            self._pipe.send(models)
 
     def wait_until_loaded(self) -> ModelInfo:
         self._await_loading()
@@ -114,7 +121,7 @@ class Worker:
     def _launch(self) -> None:
         spawn = multiprocessing.get_context("spawn")
         self._pipe, theirs = spawn.Pipe()
-        self._process = spawn.Process(target=child.main, args=(theirs, self._options, self._models), daemon=True)
+        self._process = spawn.Process(target=child.main, args=(theirs, self._options), daemon=True)
         self._process.start()
         theirs.close()
 
@@ -144,6 +151,7 @@ class Worker:
                         if self.state == "closed":
                             return
                         self._launch()
+                    self.load(self._models)
                     self._await_loading()
                     started_at = time.monotonic()
                 self._relay()
