@@ -1,9 +1,10 @@
 """Tests whether sampled tokens follow the target's probabilities.
 
-At each position, two sets of tokens are fixed before the token is drawn: the target's likeliest, and those that the
-draft favours more than the target does. We bet on the token falling in each set more, or less, often than the target
-says. If it follows the target, every bet is fair, so by Ville's inequality the chance that the mean of our winnings
-ever reaches 1 / FALSE_ALARM_RATE is at most FALSE_ALARM_RATE, however the positions depend on one another.
+We bet on each token before it is drawn: that it is the target's likeliest more, or less, often than the target says;
+the same for the tokens that the draft favours more than the target does; and that it leans towards the draft just as
+it would if a rejected guess were replaced from the wrong distribution. If tokens follow the target, every bet is fair.
+So by Ville's inequality the chance that the mean of our winnings ever reaches 1 / FALSE_ALARM_RATE is at most
+FALSE_ALARM_RATE, however the positions depend on one another.
 """
 
 import math
@@ -38,6 +39,7 @@ class SamplingTest:
 
     def __init__(self) -> None:
         self.likeliest, self.favoured = Tally(), Tally()
+        self._log_leaning = 0.0
         self.log_evidence: list[float] = []  # after each token
 
     @property
@@ -48,9 +50,12 @@ class SamplingTest:
         best = target.probabilities.argmax()
         self.likeliest.add(float(target.probabilities[best]), bool(token == target.tokens[best]))
         if guess:
-            is_favoured = aligned(guess.drawn_from or Distribution.certain(guess.token), target) > target.probabilities
+            proposal = aligned(guess.drawn_from or Distribution.certain(guess.token), target)
+            is_favoured, kept = proposal > target.probabilities, np.minimum(proposal, target.probabilities)
+            if chance := target.probability_of(token):
+                self._log_leaning += math.log(kept[target.tokens == token].sum() / chance + max(1 - kept.sum(), 1e-300))
             # A token that the target cannot sample counts as favoured: it can only have come from the draft.
             has_happened = token not in target.tokens[~is_favoured]
             self.favoured.add(float(target.probabilities[is_favoured].sum()), has_happened)
-        winnings = np.concatenate([self.likeliest.log_winnings, self.favoured.log_winnings])
+        winnings = np.concatenate([self.likeliest.log_winnings, self.favoured.log_winnings, [self._log_leaning]])
         self.log_evidence.append(float(np.logaddexp.reduce(winnings)) - math.log(len(winnings)))
