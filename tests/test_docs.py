@@ -24,12 +24,16 @@ def test_the_python_example_runs(name, tiny, capsys):
 def test_every_option_and_public_name_is_documented():
     options = [option for command in cli.commands.values() for option in command.params]
     flags = [option.opts + option.secondary_opts for option in options if isinstance(option, click.Option)]
-    assert [names for names in flags if not any(name in text_of("docs/commands.md") for name in names)] == []
+    manual = text_of("docs/commands.md") + text_of("docs/server.md")
+    assert [names for names in flags if not any(name in manual for name in names)] == []
     assert [name for name in localspec.__all__ if f"`{name}" not in text_of("docs/python-api.md")] == ["__version__"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text_of(page)):
+        assert (page.parent / path).exists()
+        if not heading:
+            continue
         headings = re.findall(r"^#+ (.*)", text_of(page.parent / (path or page.name)), re.MULTILINE)
-        assert not heading or heading in [title.lower().replace(" ", "-") for title in headings]
+        assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]

@@ -36,6 +36,13 @@ def test_compare_times_servers_on_a_prompt_file(tiny, tiny_draft, tmp_path):
     ]
 
 
+def test_compare_with_several_clients(tiny):
+    serve = f"only={shlex.join([*COMMAND, 'serve', str(tiny)])} --port {{port}}"
+    rows = script("compare", ROOT / "scripts/prompts.txt", serve, "--clients", "3", "--max-tokens", "9").stdout
+    assert "3 clients" in rows
+    assert "(1.00x)" in rows
+
+
 def test_compare_says_which_server_did_not_start(tmp_path):
     (tmp_path / "prompts.txt").write_text("one")
     result = script(
