@@ -76,6 +76,12 @@ def test_a_prompt_longer_than_the_context(model, length, size):
         model.complete("x" * length)
 
 
+def test_a_grammar_as_windows_saves_it_and_one_that_nothing_satisfies(model):
+    assert model.chat("hi", grammar='\ufeffroot ::= word\r\n\r\nword ::= "yes"\r\n').text == "yes"
+    with pytest.raises(InvalidInputError, match="no text can satisfy it"):
+        model.chat("hi", grammar='root ::= root "a"')
+
+
 def test_a_closed_model_says_so(tiny):
     closed = localspec.load(tiny)
     stream = closed.stream("hi")

@@ -5,7 +5,7 @@ import json
 import logging
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from filelock import FileLock, Timeout
@@ -87,7 +87,13 @@ def _staging(name: str) -> Iterator[Path]:
         staging = staging_folder(name)
         shutil.rmtree(staging / "work", ignore_errors=True)
         (staging / "work").mkdir(parents=True)
-        yield staging
+        try:
+            yield staging
+        except BaseException:
+            for folder in staging / "work", staging:
+                with suppress(OSError):  # it is not empty
+                    folder.rmdir()
+            raise
         shutil.rmtree(staging, ignore_errors=True)
 
 

@@ -31,7 +31,7 @@ def json_rule(schema: Mapping[str, Any], *, lenient: bool = False) -> str:
 
 def from_gbnf(text: str) -> str:
     try:
-        return any_to_lark(text)
+        return any_to_lark(text.removeprefix("\ufeff").replace("\r\n", "\n"))
     except Exception as error:  # the converter raises plain Exceptions
         raise InvalidInputError(f"The grammar is not valid GBNF: {str(error)[:300]}") from error
 
@@ -83,7 +83,7 @@ class Grammar:
         if self._matcher.is_error():
             # Its messages go on to quote the grammar and the text.
             cause = re.split(r"\n(?!  )|\n +\d+ \|", self._matcher.get_error())[0]
-            cause = re.sub(r"^at \d+\(\d+\): ", "", cause)
+            cause = re.sub(r"^at \d+\(\d+\): ", "", cause).replace("NoExtensionBias", "no text can satisfy it")
             raise InvalidInputError(f"The schema or grammar cannot be followed: {' '.join(cause.split())[:400]}")
         if bits is None:
             return None
