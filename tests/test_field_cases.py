@@ -180,10 +180,14 @@ def test_10_the_draft_has_the_shorter_context(tiny, tmp_path, capfd):
 
 
 @pytest.mark.parametrize("name", ["repeat_penalty", "presence_penalty", "frequency_penalty", "logit_bias"])
-def test_11_penalties_and_bias_count_only_what_was_sent(real_pair, name):
-    prompt, (cat,) = "the cat " * 12 + "the", real_pair._engine.tokenize(" cat")
-    penalty = {name: {cat: -100} if name == "logit_bias" else 6}
-    unpenalized = real_pair.complete(prompt, max_tokens=30)
+def test_11_penalties_and_bias_count_only_what_was_sent(real_pair, name, monkeypatch):
+    # What earlier tests taught the planner would decide whether the draft model is asked at all.
+    engine = real_pair._engine
+    monkeypatch.setattr(engine, "planner", engine.with_fresh_planner().planner)
+    prompt, (cat, end) = "the cat " * 12 + "the", engine.tokenize(" cat<|im_end|>")
+    endless = {"logit_bias": {end: -100}}
+    penalty = endless | {name: {end: -100, cat: -100} if name == "logit_bias" else 6}
+    unpenalized = real_pair.complete(prompt, max_tokens=30, **endless)
     reply = like_plain(real_pair.complete, prompt, 4, max_tokens=30, **penalty)
     assert is_mixed(reply)
     assert reply.text != unpenalized.text
