@@ -283,7 +283,8 @@ def test_12_a_schema_holds_whatever_is_drafted(real_pair):
         reply = like_plain(real_pair.chat, "Write a poem.", 4, json_schema=schema, **options)
         jsonschema.validate(json.loads(reply.text), schema)
         assert is_mixed(reply)
-    assert sum(event.source == "grammar" for event in real_pair.stream("Write a poem.", json_schema=schema)) >= 8
+    events = real_pair.stream("Write a poem.", json_schema=schema, draft_tokens=4)
+    assert sum(event.source == "grammar" for event in events) >= 8
 
 
 def test_23_a_second_turn_reads_only_what_is_new_even_after_other_requests(tmp_path):

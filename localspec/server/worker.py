@@ -181,8 +181,8 @@ class Worker:
                 continue
             with self._changed:
                 if self.state == "ready" and self._seconds_to_unloading() == 0:
-                    self.state = "unloaded"
                     self._end_process()
+                    self.state = "unloaded"
                     self._changed.wait_for(lambda: self._exchanges or self.state == "closed")
                     return
 
