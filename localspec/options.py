@@ -2,12 +2,10 @@
 
 import os
 import re
-import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from localspec.checks import check_choice, check_integer, check_number
-from localspec.errors import InvalidInputError
+from localspec.checks import check_choice, check_integer, check_number, invalid
 
 INSTRUCTION_SETS = ("avx512", "avxvnni", "avx2", "neon")  # the likely fastest first
 KERNELS = ("auto", "off", *INSTRUCTION_SETS)
@@ -69,10 +67,8 @@ class LoadOptions:
             or len(self.workers) > MOST_WORKERS
             or not all(map(_is_endpoint, self.workers))
         ):
-            raise InvalidInputError(
-                f"rpc must be up to {MOST_WORKERS} workers, each HOST:PORT with a name or an IPv4 address, "
-                f"not {reprlib.repr(self.rpc)}."
-            )
+            wanted = f"up to {MOST_WORKERS} workers, each HOST:PORT with a name or an IPv4 address"
+            raise invalid("rpc", wanted, self.rpc)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ MOST_DRAFT_TOKENS = 32
 MOST_STOPS = 64
 LONGEST_STOP = 1024
 MOST_LOGPROBS = 20
+BANNING_BIAS = -100  # OpenAI's lowest bias, which means "never"
 
 
 DraftTokens = int | Literal["auto"]

@@ -42,7 +42,7 @@ def note_allocation(_level: int, text: bytes, _user: object) -> None:
 
 def check(options: LoadOptions, tokens: int) -> tuple[ModelInfo, list[Result]]:
     allocated.clear()
-    offered = fit.Budget.measure(options).devices
+    offered = fit.offered_devices(options)
     with ExitStack() as resources:
         engine, info = load_engine(options, resources)
         results = [(bool(info.gpu), f"layers: {dict(info.layers)}; the draft's: {dict(info.draft_layers)}")]

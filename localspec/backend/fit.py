@@ -24,15 +24,20 @@ _CONTEXT_STEP = 256
 _DEVICE_MARGIN = 512 * 2**20
 
 
+def offered_devices(options: LoadOptions) -> list[Device]:
+    """Workers first, since llama.cpp gives the first device the first layers."""
+    return [device for endpoint in options.workers for device in rpc.connect(endpoint)] + devices.gpus()
+
+
 @dataclass(frozen=True)
 class Budget:
-    devices: Sequence[Device]  # workers first, since llama.cpp gives the first device the first layers
+    devices: Sequence[Device]
     ram: int
     ram_with_swap: int
 
     @classmethod
     def measure(cls, options: LoadOptions) -> "Budget":
-        found = [device for endpoint in options.workers for device in rpc.connect(endpoint)] + devices.gpus()
+        found = offered_devices(options)
         limit = None if options.max_vram is None else int(options.max_vram * GB)
         usable = [replace(at, free_bytes=at.free_bytes - _DEVICE_MARGIN if limit is None else limit) for at in found]
         ram = devices.free_ram() if options.max_ram is None else (int(options.max_ram * GB),) * 2

@@ -22,10 +22,10 @@ def doctor(as_json: bool, **values: Any) -> None:
     """
     options, settings = split_options(values)
 
-    from localspec.backend import devices, rpc
+    from localspec.backend import devices, fit
     from localspec.backend.placement import runnable_instruction_sets
 
-    found = [device for endpoint in options.workers for device in rpc.connect(endpoint)] + devices.gpus()
+    found = fit.offered_devices(options)
     free_ram = devices.free_ram()[0]
     with Model(options, settings) as model:
         info = model.info

@@ -33,7 +33,7 @@ class Rejection:
     def choose(self, sampler: Sampler, target: Distribution, guess: Guess | None) -> int:
         if guess is None:
             return sampler.sample(target)
-        proposal = guess.drawn_from or Distribution.certain(guess.token)
+        proposal = guess.proposal
         chance = target.probability_of(guess.token) / proposal.probability_of(guess.token)
         if sampler.uniform(np.array([guess.token]), 0, ACCEPT_STREAM)[0] < chance:
             return guess.token

@@ -6,11 +6,10 @@ import numpy as np
 
 from localspec.core.sampling import softmax
 from localspec.core.types import Guess, Logits
-from localspec.request import Settings, parse_accept
+from localspec.request import BANNING_BIAS, Settings, parse_accept
 
 # A guess is not admitted if it would repeat a run of this many tokens of the reply, which is how loops are closed.
 _REPEAT_LENGTH = 3
-_BANNING_BIAS = -100
 
 
 class Relaxation:
@@ -29,7 +28,7 @@ class Relaxation:
         self._tail = (*self._tail, token)[1 - _REPEAT_LENGTH :]
 
     def admits(self, logits: Logits, guess: Guess, exact_token: int) -> bool:
-        is_forbidden = not np.isfinite(logits[guess.token]) or self._bias.get(guess.token, 0) <= _BANNING_BIAS
+        is_forbidden = not np.isfinite(logits[guess.token]) or self._bias.get(guess.token, 0) <= BANNING_BIAS
         if is_forbidden or self._is_end(exact_token) or (*self._tail, guess.token) in self._runs:
             return False
         is_admitted = self._is_close_enough(logits, guess)

@@ -36,6 +36,10 @@ class Guess(NamedTuple):
     drawn_from: Distribution | None = None  # None for a token that was not sampled
     logits: Logits | None = None  # a draft model's, if the rule needs them
 
+    @property
+    def proposal(self) -> Distribution:
+        return self.drawn_from or Distribution.certain(self.token)
+
 
 @dataclass
 class Draft:

@@ -70,7 +70,9 @@ def _store() -> Iterator[Found]:
 def _hub_caches() -> Iterator[Found]:
     default = _setting("HF_HOME", _cache_home() / "huggingface") / "hub"
     cache = _setting("HF_HUB_CACHE", _setting("HUGGINGFACE_HUB_CACHE", default))
-    for root, origin in (cache, "Hugging Face"), (_setting("LLAMA_CACHE", cache), "llama.cpp"):
+    origins = {cache: "Hugging Face"}
+    origins.setdefault(_setting("LLAMA_CACHE", cache), "llama.cpp")
+    for root, origin in origins.items():
         for folder in _entries(root):
             if not folder.name.startswith("models--"):
                 continue

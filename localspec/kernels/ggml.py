@@ -26,7 +26,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_reg_dev_count": (c_size_t, _P),
     "backend_reg_dev_get": (_P, _P, c_size_t),
     "backend_reg_get_proc_address": (_P, _P, c_char_p),
-    "backend_reg_name": (c_char_p, _P),
     "backend_unload": (None, _P),
     "blck_size": (c_int64, c_int),
     "build_forward_expand": (None, _P, _P),

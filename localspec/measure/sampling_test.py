@@ -50,7 +50,7 @@ class SamplingTest:
         best = target.probabilities.argmax()
         self.likeliest.add(float(target.probabilities[best]), bool(token == target.tokens[best]))
         if guess:
-            proposal = aligned(guess.drawn_from or Distribution.certain(guess.token), target)
+            proposal = aligned(guess.proposal, target)
             is_favoured, kept = proposal > target.probabilities, np.minimum(proposal, target.probabilities)
             if chance := target.probability_of(token):
                 self._log_leaning += math.log(kept[target.tokens == token].sum() / chance + max(1 - kept.sum(), 1e-300))

@@ -46,7 +46,7 @@ class _Cell:
 
     def observe(self, offset: int, guess: Guess | None, logits: Logits, target: Distribution, token: int) -> None:
         if guess:
-            self.overlaps.append(overlap(target, guess.drawn_from or Distribution.certain(guess.token)))
+            self.overlaps.append(overlap(target, guess.proposal))
             self.accepted += token == guess.token
 
 
@@ -57,11 +57,8 @@ def sweep(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds
         raise InvalidInputError(
             "This sweep measures a draft model. Name one with --draft, and leave --draft-tokens above 0."
         )
+    verifying, step = batch_seconds(engine.target, [1, length + 1]), batch_seconds(engine.draft, [1])[1]
     engine = replace(engine, lookup=False)
-    verifying, step = (
-        batch_seconds(engine.target, [1, length + 1]),
-        batch_seconds(engine.draft or engine.target, [1])[1],
-    )
     round_cost = (length * step + verifying[length + 1]) / verifying[1]
 
     rules = LOSSLESS_RULES if settings.accept == "exact" else (settings.accept,)

@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from localspec.errors import InvalidInputError
 from localspec.events import Event, Logprob, Reply
-from localspec.request import Request
+from localspec.request import BANNING_BIAS, Request
 from localspec.server.worker import BusyError, UnavailableError
 
 Json = dict[str, Any]
@@ -26,8 +26,6 @@ _SETTINGS = (
 _STATUSES = ((InvalidInputError, 400), (BusyError, 429), (UnavailableError, 503), (Exception, 500))
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _LOWEST_LOGPROB = -9999
-# OpenAI's lowest bias means "never".
-_BAN = -100
 
 
 class Translation(ABC):
@@ -117,7 +115,7 @@ def schema_of(kind: str, schema: Json | None) -> Json | None:
 
 
 def bias_of(bias: Mapping[int, float] | None) -> Mapping[int, float] | None:
-    return {token: -math.inf if amount <= _BAN else amount for token, amount in bias.items()} if bias else None
+    return {token: -math.inf if amount <= BANNING_BIAS else amount for token, amount in bias.items()} if bias else None
 
 
 def logprob_entries(logprobs: Sequence[Logprob]) -> list[Json]:
