@@ -2,6 +2,7 @@
 
 import functools
 import math
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from localspec.backend.native import ggml
 from localspec.hub.convert import tensor_type
+from localspec.hub.names import resolve
 from localspec.kernels.graph import quantize
 
 
@@ -27,6 +29,7 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
+    "qwen3-0.6b": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, is_tied=True),
     "qwen3-4b": Shape("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, is_tied=True),
     "llama-3.1-8b": Shape("llama", 32, 4096, 14336, 32, 8, 128, 128256, is_tied=False),
 }
@@ -55,6 +58,16 @@ def write(path: Path, shape: Shape, only_type: str | None = None) -> Path:
         for first in range(0, rows, _DISTINCT_ROWS):
             file.write(pattern[: rows - first].data)
     writer.close()
+    return path
+
+
+def write_like(path: Path, model: str) -> Path:
+    """A copy of a model, with its tokenizer, whose matrices are random."""
+    shutil.copyfile(resolve(model), path)
+    for tensor in gguf.GGUFReader(path, "r+").tensors:
+        if len(tensor.shape) > 1:
+            values = np.random.default_rng(0).standard_normal(tensor.shape[::-1]) / int(tensor.shape[0]) ** 0.5
+            tensor.data.view(np.uint8)[:] = quantize(ggml, values, ggml.type_name(tensor.tensor_type).decode())
     return path
 
 

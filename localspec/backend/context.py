@@ -36,6 +36,7 @@ class Context:
         isa, offload = weights.placement.isa, weights.placement.offload
         self.batch_size = batch_size(weights.placement, size)
         self._most_rows = min(self.batch_size, sequences * (MOST_DRAFT_TOKENS + 1))
+        self._rows, self._rows_at = np.empty((0, self.vocabulary_size), np.float32), 0
 
         params = llama.llama_context_default_params()
         params.n_ctx, params.n_seq_max = size, sequences
@@ -157,14 +158,13 @@ class Context:
             raise ValueError(f"a batch gives at most {self._most_rows} rows of logits")
 
     def _logits(self, feeds: Sequence[Feed]) -> list[Logits]:
-        total = sum(feed.rows for feed in feeds)
-        if total:
-            rows = np.ctypeslib.as_array(llama.llama_get_logits(self._handle), (total, self.vocabulary_size))
-        else:
+        if not any(feed.rows for feed in feeds):
             llama.llama_synchronize(self._handle)  # so that a GPU's time is charged to this call
-            rows = np.empty((0, self.vocabulary_size), np.float32)
+        elif (address := ctypes.addressof((pointer := llama.llama_get_logits(self._handle)).contents)) != self._rows_at:
+            # llama.cpp moves its buffer when it grows. Only the rows that it has filled are read.
+            self._rows, self._rows_at = np.ctypeslib.as_array(pointer, (self._most_rows, self.vocabulary_size)), address
         split, first = [], 0
         for feed in feeds:
-            split.append(rows[first : first + feed.rows])
+            split.append(self._rows[first : first + feed.rows])
             first += feed.rows
         return split

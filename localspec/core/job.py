@@ -15,11 +15,11 @@ from localspec.events import Source
 
 
 class Drafter(Protocol):
-    def read_prompt(self, job: "Job", length: int, is_alone: bool) -> None:
-        """The target is about to read the prompt up to `length`; a drafter may keep up with it."""
-
     def draft(self, job: "Job", most: int, width: int) -> Draft:
         """Up to `most` guesses at what follows the job's tokens, for a batch that has `width` tokens without them."""
+
+    def learn(self, logits: Logits) -> None:
+        """The target's, for the last token that a round committed."""
 
 
 # For measurements: a position's offset in its draft, the guess, the target's logits and distribution, and the token.

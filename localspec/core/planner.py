@@ -10,14 +10,17 @@ from collections.abc import Hashable, Sequence
 from localspec.core.costs import CostCurve
 from localspec.core.types import Draft, Guess
 
-_PRIOR_WEIGHT = 5
+_PRIOR_WEIGHT = 8
 _ACCEPTANCE_MEMORY, _PACE_MEMORY = 0.99, 0.92
 # What is assumed of a draft model's guesses before it has made any.
 _FIRST_CHANCES = (0.3, 0.5, 0.8, 0.95)
 _RECENT_CHANCES = 48
 # The share of the time spent on trying a draft model that seems not to pay.
 _PROBE_SHARE = 0.01
-_TYPICAL_REPLY = 256
+# A reply is expected to go on for this many tokens, and as many again as it has had.
+_LIKELY_REST = 64
+# A rate is taken as if this many tokens with no gain had come first.
+_DOUBTFUL_TOKENS = 8
 
 
 class Planner:
@@ -28,8 +31,7 @@ class Planner:
         self._recent_seconds = self._recent_tokens = 0.0
         self._token_seconds = target.seconds(1, 0)
         self._model_seconds = 0.0
-        # Seconds that not asking the model has cost, or that probing may spend. It is always tried once.
-        self._credit = float("inf")
+        self._probing_seconds = 0.0  # that may be spent
 
     def chance(self, guess: Guess) -> float:
         """That the guess is accepted, if all before it are."""
@@ -40,28 +42,28 @@ class Planner:
         """Seconds saved by one more token in a batch of `width`, if it is accepted with chance `reach`."""
         return reach * self._token_seconds - self.target.marginal_seconds(width, context)
 
-    def should_ask_model(self, reach: float, width: int, context: int, unread: int, chance_without: float) -> bool:
-        """Whether a step of the draft model, which has `unread` tokens to catch up on, is worth its time."""
+    def model_surplus(self, reach: float, width: int, context: int, chance_without: float) -> float:
+        """Seconds that a step of the draft model saves on average, against the best that can be done without it."""
         assert self.model
-        step = self.model.seconds(1, context)
-        catching_up = self.model.seconds(unread, context) - step
-        surplus = self._model_gain(reach, width, context, chance_without) - step
-        if surplus > 0:
-            # Catching up pays over many rounds, so it is done once going without has cost as much.
-            self._credit += surplus
-            ask = self._credit >= catching_up
-        else:
-            ask = width == 1 and not chance_without and self._credit >= step + catching_up
-            for _ in range(len(self._model_chances) // 2 if ask else 0):
-                self._model_chances.popleft()  # so that a few good probes outweigh a bad past
-        if ask:
-            self._credit = 0
-        return ask
+        worth = reach * self._token_seconds
+        floor = self.target.marginal_seconds(width, context)
+        floor = max(worth * chance_without, floor) if chance_without else floor
+        gains = [gain for chance in self._model_chances if (gain := worth * chance - floor) > 0]
+        return sum(gains) / len(self._model_chances) - self.model.seconds(1, context)
 
-    def should_model_read(self, prompt_length: int, most_tokens: int) -> bool:
+    def catching_up_seconds(self, unread: int, context: int) -> float:
         assert self.model
-        saved = self._model_gain(1, 1, prompt_length, 0) - self.model.seconds(1, prompt_length)
-        return saved * min(most_tokens, _TYPICAL_REPLY) > self.model.seconds(prompt_length, prompt_length // 2)
+        return self.model.seconds(unread, context - unread // 2) - self.model.seconds(1, context) if unread > 1 else 0
+
+    def should_probe(self, unread: int, context: int) -> bool:
+        """Whether to try a draft model that seems not to pay."""
+        assert self.model
+        if self._probing_seconds < self.model.seconds(unread, context):
+            return False
+        self._probing_seconds = 0
+        for _ in range(len(self._model_chances) // 2):
+            self._model_chances.popleft()  # so that a few good probes outweigh a bad past
+        return True
 
     def note_model_evaluation(self, width: int, context: int, seconds: float, *, for_a_guess: bool) -> None:
         assert self.model
@@ -87,13 +89,25 @@ class Planner:
             seconds = (seconds / jobs + seconds - self.target.seconds(width - 1 - len(draft.tokens), context)) / 2
         seconds += self._model_seconds
         self._model_seconds = 0
-        self._credit += _PROBE_SHARE * seconds
+        self._probing_seconds += _PROBE_SHARE * seconds
         self._recent_seconds = self._recent_seconds * _PACE_MEMORY + seconds
         self._recent_tokens = self._recent_tokens * _PACE_MEMORY + len(committed)
         self._token_seconds = min(self._recent_seconds / self._recent_tokens, self.target.seconds(1, context))
 
-    def _model_gain(self, reach: float, width: int, context: int, chance_without: float) -> float:
-        """What a model's guess adds, on average, to the best that can be done without it."""
-        worth = reach * self._token_seconds
-        floor = max(worth * chance_without, self.target.marginal_seconds(width, context))
-        return sum(max(worth * chance - floor, 0) for chance in self._model_chances) / len(self._model_chances)
+
+class Backlog:
+    """Decides when a draft model reads what it has missed, such as the prompt.
+
+    That pays only over many rounds, and not at all where lookup does the work. So the model stays behind until the
+    rate at which it is being missed would repay the reading within the reply's likely rest.
+    """
+
+    def __init__(self) -> None:
+        self._missed_seconds, self._first_remaining = 0.0, 0
+
+    def is_worth_reading(self, surplus: float, seconds: float, remaining: int) -> bool:
+        """`surplus` is what asking the model would save just now."""
+        self._missed_seconds += surplus
+        self._first_remaining = self._first_remaining or remaining
+        written = self._first_remaining - remaining
+        return self._missed_seconds / (written + _DOUBTFUL_TOKENS) * min(remaining, _LIKELY_REST + written) >= seconds

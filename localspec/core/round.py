@@ -17,7 +17,7 @@ def run_round(target: Backend, jobs: Sequence[Job], clock: Callable[[], float] =
     """Advances every job in one evaluation: by a chunk of its prompt, or by at least one new token."""
     readers, writers = [job for job in jobs if job.unread > 1], [job for job in jobs if job.unread == 1]
     prompt_room = target.batch_size // (_PROMPT_PART_BESIDE_STREAMS if writers else 1)
-    feeds = [_read(job, max(prompt_room // len(readers), 1), len(jobs) == 1) for job in readers]
+    feeds = [_read(job, max(prompt_room // len(readers), 1)) for job in readers]
     drafts = [Draft() for _ in readers]
 
     # Each draft is planned knowing how full the batch already is.
@@ -41,14 +41,13 @@ def run_round(target: Backend, jobs: Sequence[Job], clock: Callable[[], float] =
             before = len(job.tokens)
             with _failing_alone(job):
                 _accept(job, draft, logits)
+                job.drafter.learn(logits[len(job.tokens) - before - 1])
                 job.planner.note_round(draft, job.tokens[before:], before, max(width, 1), max(len(writers), 1))
         job.cached = target.rewind(job.sequence, job.tokens)
 
 
-def _read(job: Job, room: int, is_alone: bool) -> Feed:
-    pending = job.tokens[job.cached : job.cached + room]
-    job.drafter.read_prompt(job, job.cached + len(pending), is_alone)
-    return Feed(job.sequence, pending, rows=int(job.unread <= room))
+def _read(job: Job, room: int) -> Feed:
+    return Feed(job.sequence, job.tokens[job.cached : job.cached + room], rows=int(job.unread <= room))
 
 
 def _draft(job: Job, most: int, width: int) -> Draft:

@@ -5,6 +5,7 @@ the seed, the position in the reply and the token id. So a seed gives one text w
 model that uses the same noise tends to pick the same token.
 """
 
+import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
@@ -22,7 +23,9 @@ REPEAT_WINDOW = 64
 _SAMPLE_STREAM, ACCEPT_STREAM, RESIDUAL_STREAM = 0, 1, 2
 _MASK = 2**64 - 1
 _GOLDEN, _MIX_1, _MIX_2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-_BLOCK = 256
+_BLOCK = 64
+_FEW_TOKENS = 16  # for which Python is quicker than NumPy
+_LOWEST = np.finfo(np.float32).min
 
 
 class Sampler:
@@ -38,6 +41,8 @@ class Sampler:
         if choice:
             self._key = _mix(self._key ^ _mix(choice))
         self._position = 0
+        # A little more than min-p allows, so that rounding cannot decide.
+        self._min_p_gap = math.log(settings.min_p or 1) - 0.01
         self._recent = list(prompt[-REPEAT_WINDOW:])
         self._counts: Counter[int] = Counter()
         self._biased = np.array(list(settings.logit_bias), np.intp)
@@ -77,11 +82,11 @@ class Sampler:
         """Top-k, top-p, min-p, then temperature: llama.cpp's order."""
         settings, best = self.settings, int(adjusted.argmax())
         top = float(adjusted[best])
-        if not np.isfinite(top):
+        if not math.isfinite(top):
             raise ModelError(
                 "No token can be chosen: logit_bias bans all that are allowed, or the model's file is damaged."
             )
-        if self.is_greedy:
+        if self.is_greedy or (settings.min_p and np.count_nonzero(adjusted >= top + self._min_p_gap) == 1):
             return Distribution.certain(best)
         has_top_k = 0 < settings.top_k < len(adjusted)
         tokens = top_k(adjusted, settings.top_k) if has_top_k else np.arange(len(adjusted))
@@ -107,6 +112,8 @@ class Sampler:
     def uniform(self, tokens: NDArray[np.intp], offset: int, stream: int) -> NDArray[np.float64]:
         """A number strictly between 0 and 1 for each token: SplitMix64, indexed by token id."""
         key = _mix(_mix(self._key + self._position + offset) + stream)
+        if len(tokens) <= _FEW_TOKENS:
+            return np.array([((_mix((token - 1) * _GOLDEN + key) >> 12) + 0.5) / 2**52 for token in tokens.tolist()])
         bits = tokens.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
         bits = (bits ^ bits >> np.uint64(30)) * np.uint64(_MIX_1)
         bits = (bits ^ bits >> np.uint64(27)) * np.uint64(_MIX_2)
@@ -133,16 +140,17 @@ def _mix(value: int) -> int:
 
 def top_k(logits: Logits, k: int) -> NDArray[np.intp]:
     """The k likeliest tokens, likeliest first. The k-th best of the blocks' maxima bounds them, so few are sorted."""
-    maxima = np.maximum.reduceat(logits, np.arange(0, len(logits), _BLOCK))
-    pool = maxima if len(maxima) >= k else logits
-    tokens = np.flatnonzero(logits >= max(np.partition(pool, -k)[-k], np.finfo(np.float32).min))  # not banned ones
-    return tokens[np.argsort(-logits[tokens], kind="stable")[:k]]
+    blocks = len(logits) // _BLOCK
+    pool = logits[: blocks * _BLOCK].reshape(_BLOCK, blocks).max(0) if blocks >= k else logits
+    (tokens,) = (logits >= max(np.partition(pool, -k)[-k], _LOWEST)).nonzero()  # not banned ones
+    return tokens.take((-logits[tokens]).argsort(kind="stable")[:k])
 
 
 def _top_p(weights: NDArray[np.float64], share: float) -> NDArray[np.intp]:
     """The fewest of the likeliest entries that reach `share` of the total."""
     total = weights.sum()
     # Entries under this floor add up to less than what is cut anyway, so they need no sorting.
-    order = np.flatnonzero(weights >= total * (1 - share) / len(weights) / 2)
-    order = order[np.argsort(-weights[order], kind="stable")]
-    return order[: np.searchsorted(np.cumsum(weights[order]), share * total) + 1]
+    (order,) = (weights >= total * (1 - share) / len(weights) / 2).nonzero()
+    order = order[(-weights[order]).argsort(kind="stable")]
+    kept: NDArray[np.intp] = order[: weights[order].cumsum().searchsorted(share * total) + 1]
+    return kept

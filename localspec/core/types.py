@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from localspec.events import Source
 
 Logits = NDArray[np.float32]
+_CERTAINTY = np.ones(1)
 
 
 class Distribution(NamedTuple):
@@ -20,7 +21,7 @@ class Distribution(NamedTuple):
 
     @classmethod
     def certain(cls, token: int) -> "Distribution":
-        return cls(np.array([token]), np.ones(1))
+        return cls(np.array([token]), _CERTAINTY)
 
     def probability_of(self, token: int) -> float:
         return float(self.probabilities[self.tokens == token].sum())

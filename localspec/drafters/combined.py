@@ -7,7 +7,8 @@ lookup has added in one batch.
 from collections.abc import Callable
 
 from localspec.core.job import Job
-from localspec.core.types import Draft, Guess
+from localspec.core.planner import Backlog
+from localspec.core.types import Draft, Guess, Logits
 from localspec.drafters.lookup import Lookup
 from localspec.drafters.model import DraftModel
 
@@ -22,13 +23,11 @@ class CombinedDrafter:
         self, lookup: Lookup | None, model: DraftModel | None, forced: int | None, is_end: Callable[[int], bool]
     ) -> None:
         self._lookup, self._model, self._forced, self._is_end = lookup, model, forced, is_end
+        self._backlog = Backlog()
 
-    def read_prompt(self, job: Job, length: int, is_alone: bool) -> None:
-        if not self._model or self._forced == 0 or not self._model.has_room_for(job, ()):
-            return
-        # Beside other jobs the model is seldom worth asking. If it turns out to be, it catches up then.
-        if self._forced or (is_alone and job.planner.should_model_read(len(job.tokens), job.remaining)):
-            self._model.read(job, length)
+    def learn(self, logits: Logits) -> None:
+        if self._lookup and self._forced != 0:
+            self._lookup.learn(logits)
 
     def draft(self, job: Job, most: int, width: int) -> Draft:
         draft, reach = Draft(), 1.0
@@ -56,10 +55,7 @@ class CombinedDrafter:
         model = self._model
         if not model or not model.has_room_for(job, draft.tokens):
             return found
-        if self._forced:
-            ask = chance < _SURE_ENOUGH
-        else:
-            ask = planner.should_ask_model(reach, width, len(job.tokens), model.unread(job, draft.tokens), chance)
+        ask = chance < _SURE_ENOUGH if self._forced else self._is_worth_asking(model, job, draft, reach, width, chance)
         if not ask or not (guess := model.guess(job, draft.tokens, found)):
             return found
         draft.considered.append((offset, guess))
@@ -71,6 +67,23 @@ class CombinedDrafter:
             return max(guess, disputed, key=planner.chance)
         is_predicted = found and found.source == "prediction" and found.token == guess.token
         return guess._replace(source="prediction") if is_predicted else guess
+
+    def _is_worth_asking(
+        self, model: DraftModel, job: Job, draft: Draft, reach: float, width: int, chance_without: float
+    ) -> bool:
+        planner, context, backlog = job.planner, len(job.tokens), self._backlog
+        surplus, unread = planner.model_surplus(reach, width, context, chance_without), model.unread(job, draft.tokens)
+        if surplus <= 0:
+            return width == 1 and not chance_without and planner.should_probe(unread, context)
+        if not backlog.is_worth_reading(surplus, planner.catching_up_seconds(unread, context), job.remaining):
+            return False
+        if unread > model.batch_size:
+            # One batch a round, so that the stream keeps moving.
+            if not draft.tokens:
+                model.read_a_batch(job)
+            return False
+        self._backlog = Backlog()
+        return True
 
     @staticmethod
     def _must_send(job: Job, guess: Guess) -> bool:

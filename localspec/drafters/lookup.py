@@ -1,10 +1,11 @@
 """Guesses that the text goes on as it did the last time it ended this way."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from localspec.core.types import Guess
+from localspec.core.types import Guess, Logits
 from localspec.events import Source
 
 _KEY_LENGTHS = (4, 2, 1)
@@ -16,6 +17,11 @@ _PRIORS = (0.1, 0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.92, 0.98)
 # A match this long is a copy. After an edit, the copy is likely to resume near where it left off.
 _COPY_LENGTH, _NEAR, _NEAR_BONUS, _COPY_MEMORY = 6, 8, 3, 12
 _SURE_LENGTH = 20
+# What counts for a token, in log odds: the logs of its best score and of its matches' number, being in the request's
+# own text, and the target's logit for it one token earlier, since a model tends to rate what it will soon write.
+_FOR_SCORE, _FOR_NUMBER, _FOR_OWN_TEXT, _FOR_LOGIT = 1.7, 0.5, 1.0, 0.23
+# How far that logit is below the best is told apart at these steps, each with a power for the prior chance.
+_GAP_STEPS, _GAP_POWERS, _WIDEST_GAP = (9, 15), (0.75, 1.1, 1.5), 25
 _HISTORY_TOKENS = 1 << 15
 _END_OF_TEXT = -1
 
@@ -38,11 +44,9 @@ class SuffixIndex:
             text.append(token)
 
     def places(self, tail: Sequence[int]) -> list[int]:
-        """Places, latest last, that follow as much of the end of `tail` as any key holds."""
-        for length in _KEY_LENGTHS:
-            if places := self._places.get(tuple(tail[-length:])):
-                return places
-        return []
+        """Places that follow the end of `tail`, latest last. Unless the longest key is found, one can come twice."""
+        longest, *shorter = (self._places.get(tuple(tail[-length:]), []) for length in _KEY_LENGTHS)
+        return longest or [place for places in shorter for place in places]
 
     def match_length(self, place: int, tail: Sequence[int]) -> int:
         length, most, text = 0, min(place, len(tail)), self.tokens
@@ -84,43 +88,58 @@ class Lookup:
         self._own.extend([*prediction, _END_OF_TEXT] if prediction else [])
         self._prompt_at = len(self._own.tokens)
         self._copy_distance, self._copy_seen_at = 0, -_COPY_MEMORY
+        self._logits: Logits | None = None
+        self._best_logit = 0.0
+
+    def learn(self, logits: Logits) -> None:
+        """The target's, for the last committed token."""
+        self._logits, self._best_logit = logits.copy(), logits.item(logits.argmax())
 
     def guess(self, tokens: Sequence[int], ahead: Sequence[int]) -> Guess | None:
         """`tokens` only ever grows; `ahead` is the draft so far."""
         indexed, end = len(self._own.tokens) - self._prompt_at, self._prompt_at + len(tokens) + len(ahead)
         if self._prompt_at and not indexed:
-            # The first guess is at the reply's second token, since reading the prompt gives the first.
-            self._copy_distance, self._copy_seen_at = end - 1, end
+            # Reading the prompt has given the reply's first token, unless all of the prompt was cached.
+            self._copy_distance, self._copy_seen_at = end - len(ahead) - (self._logits is not None), end
         self._own.extend(tokens[indexed:], is_searched=self._uses_text)
         matches = self._matches([*tokens[-_LONGEST_MATCH:], *ahead][-_LONGEST_MATCH:], end)
         if not matches:
             return None
-        best = max(matches)
+        by_token: dict[int, list[_Match]] = {}
+        for match in matches:
+            by_token.setdefault(match.token, []).append(match)
+        best = max(max(by_token.values(), key=self._merit))
         if best.length >= _COPY_LENGTH and best.distance:
             self._copy_distance, self._copy_seen_at = best.distance, end
-        rivals = [match.token for match in matches if match.score >= best.score - 1]
-        support = min(len(rivals), 2) if len(set(rivals)) == 1 else 0
+        is_disputed = any(match.score >= best.score - 1 and match.token != best.token for match in matches)
+        support = 0 if is_disputed else min(len(set(by_token[best.token])), 2)
         step = bisect_right(_LENGTH_STEPS, best.length)
         resumes = best.resumes_copy and best.length < _COPY_LENGTH
-        prior = _PRIORS[step] ** (1.6, 1, 0.7)[support]
+        gap = bisect_right(_GAP_STEPS, self._gap(best.token)) if best.length < _COPY_LENGTH else None
+        prior = _PRIORS[step] ** ((1.3, 1, 0.7)[support] * (1 if gap is None else _GAP_POWERS[gap]))
         source: Source = "prediction" if best.distance and end - best.distance < self._prompt_at else "lookup"
-        kind = (source, step, support, resumes, best.distance is None)
+        kind = (source, step, support, resumes, best.distance is None, gap)
         return Guess(best.token, source, kind, max(prior, 0.5) if resumes and step else prior)
+
+    def _merit(self, of_one_token: list[_Match]) -> tuple[float, int]:
+        best, is_own = max(of_one_token), any(match.distance for match in of_one_token)
+        merit = _FOR_SCORE * math.log(best.score + 0.5) + _FOR_NUMBER * math.log(len(of_one_token))
+        return merit + _FOR_OWN_TEXT * is_own - _FOR_LOGIT * self._gap(best.token), best.rank
+
+    def _gap(self, token: int) -> float:
+        return _GAP_STEPS[0] if self._logits is None else min(self._best_logit - self._logits.item(token), _WIDEST_GAP)
 
     def _matches(self, tail: list[int], end: int) -> list[_Match]:
         matches: list[_Match] = []
         for index in self._history.indexes if self._history else ():
             for place in index.places(tail):
                 length = index.match_length(place, tail)
-                if length >= 2:
-                    matches.append(
-                        _Match(length - 1, len(matches) - 2 * _PLACES_PER_KEY, length, index.tokens[place], None, False)
-                    )
+                matches.append(_Match(length, place - len(index.tokens), length, index.tokens[place], None, False))
         own = self._own
         places = own.places(tail)
         copying = end - self._copy_seen_at < _COPY_MEMORY
         in_step = end - self._copy_distance
-        if copying and 0 < in_step < len(own.tokens) and in_step not in places:
+        if copying and 0 <= in_step < len(own.tokens) and in_step not in places:
             places = [in_step, *places]
         for place in places:
             is_predicted = place < self._prompt_at

@@ -1,5 +1,6 @@
 """Guesses from a small model that shares the target's tokens."""
 
+import math
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -7,10 +8,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from localspec.core.job import Job
-from localspec.core.types import Backend, Feed, Guess, Logits
+from localspec.core.types import Backend, Distribution, Feed, Guess, Logits
 
 _CONFIDENCE_STEPS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)
-# Tokens further than this below the best logit add too little to its softmax to be worth exponentiating.
+# Tokens further than this below the best logit are too unlikely to be worth any work.
 _NEGLIGIBLE_GAP = 7
 # Committed tokens beyond this many are read apart from the guesses after them, so that a checkpoint falls between.
 _MOST_READ_WITH_GUESSES = 8
@@ -24,6 +25,7 @@ class DraftModel:
         # Either vocabulary may be padded, and neither model may see an id beyond its own.
         self._shared_vocabulary = min(backend.vocabulary_size, target_vocabulary)
         self._is_shorter = backend.vocabulary_size < target_vocabulary
+        self.batch_size = backend.batch_size
 
     def has_room_for(self, job: Job, ahead: Sequence[int]) -> bool:
         return len(job.tokens) + len(ahead) <= self._backend.room(job.sequence)
@@ -31,26 +33,32 @@ class DraftModel:
     def unread(self, job: Job, ahead: Sequence[int]) -> int:
         return len(job.tokens) + len(ahead) - self._backend.rewind(job.sequence, self._known([*job.tokens, *ahead]))
 
-    def read(self, job: Job, length: int) -> None:
-        self._evaluate(job, self._known(job.tokens), length, rows=0)
+    def read_a_batch(self, job: Job) -> None:
+        """Of what it has to catch up on."""
+        self._read_a_batch(job, self._known(job.tokens))
 
     def guess(self, job: Job, ahead: Sequence[int], rival: Guess | None) -> Guess | None:
         """`rival` is another drafter's guess, since two that agree are more often right."""
         sampler = job.sampler
         tokens = self._known([*job.tokens, *ahead])
-        logits = self._evaluate(job, tokens, len(tokens), rows=1, guessed=len(ahead))[0]
-        logits = sampler.adjusted(logits[: self._shared_vocabulary], ahead)
-        if sampler.constraint and not np.isfinite(logits.max()):
+        logits = self._evaluate(job, tokens, len(tokens), rows=1, guessed=len(ahead))[0, : self._shared_vocabulary]
+        logits = sampler.adjusted(logits, ahead)
+        token = int(logits.argmax())
+        if not math.isfinite(best := logits.item(token)):
             return None  # only the target has the tokens that are allowed
-        distribution = sampler.distribution(logits)
         if sampler.is_greedy:
-            token = int(distribution.tokens[0])
-            confidence = likeliest_chance(logits, token)
+            distribution, confidence = Distribution.certain(token), likeliest_chance(logits, token)
         else:
-            noisy = sampler.noisy(distribution, len(ahead))
-            token, confidence = int(distribution.tokens[noisy.argmax()]), float(noisy.max() / noisy.sum())
+            (likely,) = (logits >= best - _NEGLIGIBLE_GAP * max(sampler.settings.temperature, 1)).nonzero()
+            places, probabilities = sampler.distribution(logits[likely])
+            noisy = sampler.noisy(distribution := Distribution(likely[places], probabilities), len(ahead))
+            token, confidence = int(distribution.tokens[at := noisy.argmax()]), float(noisy[at] / noisy.sum())
         kept = logits.copy() if job.relaxation and job.relaxation.needs_draft_logits else None
         return rated(job, token, confidence, rival)._replace(drawn_from=distribution, logits=kept)
+
+    def _read_a_batch(self, job: Job, tokens: list[int]) -> None:
+        length = min(len(self._backend.held(job.sequence)) + self._backend.batch_size, len(tokens) - 1)
+        self._evaluate(job, tokens, length, rows=0)
 
     def _evaluate(self, job: Job, tokens: list[int], length: int, rows: int, guessed: int = 0) -> Logits:
         """Reads `tokens` up to `length`. The last `guessed` of them are not committed."""
@@ -71,7 +79,8 @@ class DraftModel:
 
 
 def likeliest_chance(logits: Logits, likeliest: int) -> float:
-    return float(1 / np.exp(logits[logits >= logits[likeliest] - _NEGLIGIBLE_GAP] - logits[likeliest]).sum())
+    best = logits.item(likeliest)
+    return float(1 / np.exp(logits[logits >= best - _NEGLIGIBLE_GAP] - best).sum())
 
 
 def rated(job: Job, token: int, confidence: float, rival: Guess | None) -> Guess:

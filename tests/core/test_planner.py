@@ -26,8 +26,9 @@ CURVES = {
 class Simulation:
     """A target that writes token 0, and a draft model that is right with chance `agreement(position)`."""
 
-    def __init__(self, curve, draft_share, agreement):
-        self.now = 0.0
+    def __init__(self, curve, draft_share, agreement, change=0, prompt=1):
+        """`change` is what a batch costs on top, as a share of one token, if the last one had another width."""
+        self.now, self.change, self.prompt = 0.0, change, prompt
         self.slopes, self.cost = CURVES[curve]
         self.draft_share, self.agreement = draft_share, agreement
 
@@ -36,7 +37,9 @@ class Simulation:
         evaluate, jitter = backend.evaluate, np.random.default_rng(0)
 
         def timed(feeds):
-            self.now += share * self.cost(len(feeds[0].tokens)) * jitter.uniform(0.95, 1.05)
+            width = len(feeds[0].tokens)
+            cost = self.cost(width) + self.change * (backend.widths[-1:] != [width])
+            self.now += share * cost * jitter.uniform(0.95, 1.05)
             return evaluate(feeds)
 
         backend.evaluate = timed
@@ -47,23 +50,29 @@ class Simulation:
         return np.eye(8, dtype=np.float32)[0 if is_right else 1] * 3
 
     def seconds(self, forced, tokens=1500):
-        target = self.backend(lambda _: np.eye(8, dtype=np.float32)[0], 1)
-        model = DraftModel(self.backend(self.draft_logits, self.draft_share), 8, lambda: self.now)
+        self.target = target = self.backend(lambda _: np.eye(8, dtype=np.float32)[0], 1)
+        self.draft = self.backend(self.draft_logits, self.draft_share)
+        model = DraftModel(self.draft, 8, lambda: self.now)
         self.now = 0
         job = Job(
             sequence=0,
-            tokens=[0],
+            tokens=[0] * self.prompt,
             cached=0,
             remaining=tokens,
             sampler=Sampler(Settings(temperature=0), [0]),
             rule=RULES["exact"],
             drafter=CombinedDrafter(None, model, forced, lambda _: False),
             planner=Planner(costs.CostCurve(1, self.slopes), costs.CostCurve(self.draft_share, self.slopes)),
-            write=lambda *_: False,
+            write=self.write,
         )
         while not job.finished:
             run_round(target, [job], lambda: self.now)
         return self.now
+
+    def write(self, job, *_):
+        if len(job.tokens) == self.prompt + 1:
+            self.read_before_the_first_token = sum(self.draft.widths)
+        return False
 
 
 @pytest.mark.parametrize("curve", CURVES)
@@ -84,6 +93,23 @@ def test_a_useless_draft_costs_next_to_nothing(curve, draft_share, agreement):
 def test_it_comes_back_when_the_draft_improves():
     simulation = Simulation("gpu", 0.08, lambda position: 0.9 * (position > 400))
     assert simulation.seconds(None) < 0.65 * simulation.seconds(0)
+
+
+def test_it_keeps_to_one_width_where_a_change_is_dear():
+    def changes(cost):
+        simulation = Simulation("gpu", 0.08, lambda _: 0.7, change=cost)
+        best = min(simulation.seconds(length) for length in (2, 3, 4, 6))
+        assert simulation.seconds(None) < 1.1 * best
+        return np.count_nonzero(np.diff(simulation.target.widths))
+
+    assert changes(0.5) < changes(0) / 3
+
+
+@pytest.mark.parametrize(("reply", "is_read"), [(8, False), (600, True)])
+def test_the_draft_reads_a_long_prompt_only_if_that_pays_and_never_before_the_first_token(reply, is_read):
+    simulation = Simulation("cpu", 0.08, lambda _: 0.9, prompt=1000)
+    simulation.seconds(None, reply)
+    assert (sum(simulation.draft.widths) > 1000, simulation.read_before_the_first_token) == (is_read, 0)
 
 
 def test_costs_follow_the_machine_and_shrug_off_a_stall():

@@ -88,3 +88,8 @@ def test_logits_with_no_best_token_are_an_error(logits):
 def test_shared_prefix(common, first, second):
     assert shared_prefix([*common, 2, *first], [*common, 3, *second]) == len(common)
     assert shared_prefix(common, common + second) == shared_prefix(tuple(common), common + first) == len(common)
+
+
+def test_a_tokens_noise_does_not_depend_on_how_many_are_asked_for():
+    sampler, tokens = Sampler(Settings(seed=5), []), np.arange(0, 150_000, 1500)
+    assert sampler.uniform(tokens[:3], 2, 1).tolist() == sampler.uniform(tokens, 2, 1)[:3].tolist()

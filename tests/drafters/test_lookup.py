@@ -1,3 +1,6 @@
+import numpy as np
+import pytest
+
 from localspec.drafters import lookup
 from localspec.drafters.lookup import History, Lookup, SuffixIndex
 
@@ -53,3 +56,11 @@ def test_a_repetitive_text_does_not_lengthen_the_search():
     index = SuffixIndex()
     index.extend([7] * 5000)
     assert len(index.places([7] * 10)) == 8
+
+
+@pytest.mark.parametrize("expected", "XY")
+def test_the_targets_last_logits_choose_between_matches(expected):
+    subject, logits = Lookup(), np.zeros(256, np.float32)
+    logits[ord(expected)] = 12
+    subject.learn(logits)
+    assert chr(subject.guess(list(b"1aX 2aY 3a"), []).token) == expected

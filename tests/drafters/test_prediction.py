@@ -43,5 +43,14 @@ def test_no_prediction_changes_the_text(prediction, lookup, length):
 
 
 def test_with_lookup_off_nothing_is_drafted_from_the_prompt():
-    assert Lookup(prediction=[9], uses_text=False).guess([1, 2, 3, 1, 2], []) is None
-    assert Lookup(prediction=[9]).guess([1, 2, 3, 1, 2], []).token == 3
+    def second_guess(uses_text):
+        return Lookup(prediction=[9], uses_text=uses_text).guess([1, 2, 3, 1], [2])
+
+    assert (second_guess(False), second_guess(True).token) == (None, 3)
+
+
+def test_it_is_followed_from_its_first_token_when_the_prompt_is_cached():
+    engine = fake_engine(lookup=False)
+    run(engine, "abc", max_tokens=1)
+    usage = run(engine, "abc", prediction=PLAIN, draft_tokens=8, **OPTIONS).usage
+    assert (usage.cached_tokens, usage.rejected_prediction_tokens) == (2, 0)
