@@ -9,6 +9,7 @@ from localspec.errors import InvalidInputError
 
 LARGEST_SCHEMA = 1 << 20  # in characters, as JSON; also for a grammar, and for all tools together
 DEEPEST_NESTING = 64
+MOST_JSON_OBJECTS, MOST_JSON_VALUES = 500_000, 2_000_000
 
 
 def check_number(name: str, value: object, lowest: float, highest: float) -> None:
@@ -48,6 +49,21 @@ def checked_object(name: str, value: object, largest: float = LARGEST_SCHEMA) ->
     if level:
         raise InvalidInputError(f"{name} is nested over the limit of {DEEPEST_NESTING} levels. Make it flatter.")
     return copy
+
+
+def check_json_size(name: str, text: str) -> None:
+    """Before it is parsed, which can take a hundred times the text's own memory."""
+
+    def is_over(syntax: str) -> bool:
+        return syntax.count("{") + syntax.count("[") > MOST_JSON_OBJECTS or syntax.count(",") > MOST_JSON_VALUES
+
+    if not is_over(text):
+        return
+    # What stands inside strings does not count.
+    between_quotes = text.replace("\\\\", "").replace('\\"', "").split('"', 4 * MOST_JSON_VALUES)
+    if is_over("".join(between_quotes[::2])):
+        limit = f"{MOST_JSON_OBJECTS:,} objects and lists, or {MOST_JSON_VALUES:,} values"
+        raise InvalidInputError(f"{name} is over the limit of {limit}. Make it smaller.")
 
 
 def invalid(name: str, wanted: str, value: object) -> InvalidInputError:

@@ -17,7 +17,6 @@ from localspec.drafters.lookup import History, Lookup
 from localspec.drafters.model import DraftModel
 from localspec.errors import InvalidInputError, LocalspecError
 from localspec.events import Event, Reply
-from localspec.messages import Message
 from localspec.request import MOST_DRAFT_TOKENS, Request, Settings
 from localspec.slots import Slots
 from localspec.text.prompter import Prepared, Prompter
@@ -72,9 +71,6 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self._running or self._waiting)
-
-    def tokenize(self, prompt: str | list[Message]) -> list[int]:
-        return self.prompter.tokens(Request(prompt, Settings()))
 
     def submit(self, request: Request, observer: Observer | None = None) -> Ticket:
         """Accepts the request or raises, before any work is done on it."""

@@ -55,10 +55,14 @@ def read_text(path: Path) -> str:
 
 
 def read_stream(stream: BinaryIO, name: str) -> str:
-    """Decodes UTF-8, or UTF-16 or UTF-32 with its mark. Line ends become \\n."""
     raw = stream.read(LARGEST_TEXT + 1)
     if len(raw) > LARGEST_TEXT:
         raise InvalidInputError(f"{name} is over the limit of {LARGEST_TEXT >> 20} MiB. Use a shorter text.")
+    return decode(raw, name)
+
+
+def decode(raw: bytes, name: str) -> str:
+    """Takes UTF-8, or UTF-16 or UTF-32 with its mark. Line ends become \\n."""
     encoding = next((encoding for mark, encoding in _MARKS if raw.startswith(mark)), "utf-8-sig")
     try:
         text = raw.decode(encoding)
@@ -86,14 +90,19 @@ def replacing(path: Path) -> Iterator[Path]:
         partial = final.parent / f".{secrets.token_hex(6)}.partial"
         try:
             yield partial
-            with partial.open("rb+") as written:
-                os.fsync(written.fileno())
+            flush(partial)
             with suppress(FileNotFoundError):
                 shutil.copymode(final, partial)
             partial.replace(final)
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+
+def flush(path: Path) -> None:
+    """To the disk, so that a power cut cannot leave the file's next name on missing bytes."""
+    with path.open("rb+") as written:
+        os.fsync(written.fileno())
 
 
 def is_disk_full(error: BaseException) -> bool:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from localspec import files
-from localspec.backend import devices, fit
+from localspec.backend import devices, fit, trial
 from localspec.backend.context import Context
 from localspec.backend.header import Header, read_header
 from localspec.backend.model import Weights
@@ -22,6 +22,7 @@ from localspec.events import ModelInfo
 from localspec.hub.discover import name_of
 from localspec.hub.pair import ModelFiles, model_files, token_difference
 from localspec.options import LoadOptions
+from localspec.terminal import waiting
 from localspec.text.prompter import Prompter
 from localspec.text.template import CHATML, ChatTemplate
 
@@ -34,18 +35,32 @@ _STRAY_BLANK_LINES = re.compile(r"\A\s*\n|(?<=[%}#]})[ \t]*\n\s*\Z")
 
 
 def load_engine(
-    options: LoadOptions, resources: ExitStack, models: ModelFiles | None = None
+    options: LoadOptions, resources: ExitStack, models: ModelFiles | None = None, *, may_crash: bool = False
 ) -> tuple[Engine, ModelInfo]:
-    """Closing `resources` frees whatever was loaded, also after a failure."""
+    """Closing `resources` frees whatever was loaded, also after a failure. `may_crash` is for a watched process."""
     template_source = _read_template(options)
-    budget = fit.Budget.measure(options)
+    offered = fit.offered_devices(options)  # a worker that is down is reported before any download
     models = models or model_files(options)
+    with waiting("Loading the model"):
+        return _load(options, resources, models, fit.Budget.measure(options, offered), template_source, may_crash)
+
+
+def _load(
+    options: LoadOptions,
+    resources: ExitStack,
+    models: ModelFiles,
+    budget: fit.Budget,
+    template_source: str | None,
+    may_crash: bool,
+) -> tuple[Engine, ModelInfo]:
     header, draft_header = read_header(models.target), read_header(models.draft) if models.draft else None
     plan = fit.plan(options, budget, header, draft_header)
     _warn_of_an_unused_gpu(options, budget)
     threads = resources.enter_context(closing(devices.ThreadPool(options.threads or devices.default_threads())))
 
     def load(header: Header, placement: Placement, size: int, cache_type: str = "f16") -> Context:
+        if not may_crash:
+            trial.check(header)
         weights = resources.enter_context(closing(Weights(header, placement)))
         return resources.enter_context(closing(Context(weights, size, threads, options.sequences, cache_type)))
 

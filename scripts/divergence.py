@@ -29,7 +29,7 @@ def log_probabilities(model: localspec.Model, texts: int) -> Iterator[Logits]:
     """At every position of each text, a step at a time."""
     target = model._engine.target
     for topic in TOPICS[:texts]:
-        tokens = model._engine.tokenize(topics[topic][: 16 * TEXT_TOKENS])[:TEXT_TOKENS]
+        tokens = model._engine.prompter.tokenize(topics[topic][: 16 * TEXT_TOKENS])[:TEXT_TOKENS]
         target.rewind(0, ())
         for first in range(0, len(tokens), STEP):
             step = tokens[first : first + STEP]

@@ -25,6 +25,8 @@ REAL_HOME = files.home()
 
 @pytest.fixture(scope="session", autouse=True)
 def session_home(tmp_path_factory):
+    for name in [name for name in os.environ if name.startswith("LOCALSPEC_")]:
+        del os.environ[name]
     os.environ["LOCALSPEC_HOME"] = str(tmp_path_factory.mktemp("home"))
 
 

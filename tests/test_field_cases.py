@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 
 import localspec
+from localspec.messages import as_messages
 from localspec.options import LoadOptions
-from localspec.request import Settings
+from localspec.request import Request, Settings
 from tests.support.contexts import all_logits, needs_kernels, open_context
 from tests.support.tiny_models import BOS, TEMPLATE, write_model
 
@@ -67,7 +68,7 @@ def test_01_on_stock_kernels_text_forks_only_where_rounding_can_decide(smol_135m
         for number in range(20):
             prompt = f"Story {number}. Once upon a time"
             texts = [written_tokens(model, prompt, draft_tokens=length, max_tokens=24) for length in (0, 1, 4, 8)]
-            runs.append((engine.tokenize(prompt), *texts))
+            runs.append((engine.prompter.tokenize(prompt), *texts))
     with open_context(smol_135m, "off") as context:
         drift, margins = 0, [0]
         for prompt, plain, *drafted in runs:
@@ -184,7 +185,7 @@ def test_11_penalties_and_bias_count_only_what_was_sent(real_pair, name, monkeyp
     # What earlier tests taught the planner would decide whether the draft model is asked at all.
     engine = real_pair._engine
     monkeypatch.setattr(engine, "planner", engine.with_fresh_planner().planner)
-    prompt, (cat, end) = "the cat " * 12 + "the", engine.tokenize(" cat<|im_end|>")
+    prompt, (cat, end) = "the cat " * 12 + "the", engine.prompter.tokenize(" cat<|im_end|>")
     endless = {"logit_bias": {end: -100}}
     penalty = endless | {name: {end: -100, cat: -100} if name == "logit_bias" else 6}
     unpenalized = real_pair.complete(prompt, max_tokens=30, **endless)
@@ -223,15 +224,15 @@ def test_15_a_character_split_between_tokens_streams_whole(smol_135m, tmp_path):
 @pytest.mark.parametrize("start", ["{{ bos_token }}", ""])
 def test_16_one_bos(tmp_path, start):
     with load(write_model(tmp_path / "m.gguf", template=start + TEMPLATE), None) as model:
-        for prompt in [{"role": "user", "content": "hi"}], "hi", "<s>hi":
-            tokens = model._engine.tokenize(prompt)
+        for prompt in as_messages("hi"), "hi", "<s>hi":
+            tokens = model._engine.prompter.tokens(Request(prompt, Settings()))
             assert tokens[0] == BOS
             assert tokens.count(BOS) == 1
 
 
 def test_16_no_bos_for_a_model_that_uses_none(tmp_path):
     with load(write_model(tmp_path / "m.gguf", add_bos=False), None) as model:
-        assert BOS not in model._engine.tokenize([{"role": "user", "content": "hi"}])
+        assert BOS not in model._engine.prompter.tokens(Request(as_messages("hi"), Settings()))
 
 
 ARCHITECTURES = {

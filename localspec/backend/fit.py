@@ -36,8 +36,7 @@ class Budget:
     ram_with_swap: int
 
     @classmethod
-    def measure(cls, options: LoadOptions) -> "Budget":
-        found = offered_devices(options)
+    def measure(cls, options: LoadOptions, found: Sequence[Device]) -> "Budget":
         limit = None if options.max_vram is None else int(options.max_vram * GB)
         usable = [replace(at, free_bytes=at.free_bytes - _DEVICE_MARGIN if limit is None else limit) for at in found]
         ram = devices.free_ram() if options.max_ram is None else (int(options.max_ram * GB),) * 2

@@ -44,6 +44,7 @@ class _Array(NamedTuple):
     kind: int
     length: int
     offset: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,12 @@ class Header:
         """One of the architecture's own settings, if it is a single whole number."""
         value = self.metadata.get(f"{self.architecture}.{key}")
         return value if isinstance(value, int) and value >= 0 else default
+
+    def array_bytes(self, key: str) -> bytes:
+        """As the file has it, which is far quicker to compare."""
+        found = self.metadata.get(key)
+        with _mapped(self.path) as data:
+            return data[found.offset : found.end] if isinstance(found, _Array) else b""
 
     def array(self, key: str) -> list[Any]:
         """Reads it from the file. Strings come as bytes."""
@@ -198,14 +205,13 @@ class _Parser:
         if kind != GGUFValueType.ARRAY:
             return self._scalar(self._format(kind))
         kind = self._scalar("I")
-        found = _Array(
-            kind, self._count(_MOST_STRINGS) if kind == GGUFValueType.STRING else self._scalar("Q"), self._at
-        )
         if kind == GGUFValueType.STRING:
-            self._at = self._end_of_strings(found.length)
+            length, start = self._count(_MOST_STRINGS), self._at
+            self._at = self._end_of_strings(length)
         else:
-            self._at += found.length * struct.calcsize(self._format(kind))
-        return found
+            length, start = self._scalar("Q"), self._at
+            self._at += length * struct.calcsize(self._format(kind))
+        return _Array(kind, length, start, self._at)
 
     def _end_of_strings(self, count: int) -> int:
         data, at = self._data, self._at

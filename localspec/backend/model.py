@@ -14,7 +14,8 @@ _SIGNS_OF_A_NEWER_FILE = ("unknown model architecture", "unknown pre-tokenizer",
 
 
 class Weights:
-    def __init__(self, header: Header, placement: Placement) -> None:
+    def __init__(self, header: Header, placement: Placement, *, in_place: bool = False) -> None:
+        """`in_place` maps the file and copies none of it, which is quick to load and slow to run."""
         self.header, self.path, self.placement = header, header.path, placement
         params = llama.llama_model_default_params()
         params.n_gpu_layers = placement.gpu_layers
@@ -22,7 +23,7 @@ class Weights:
         self._devices = (ctypes.c_void_p * (len(placement.offload) + 1))(*(at.handle for at, _ in placement.offload))
         self._split = (ctypes.c_float * llama.llama_max_devices())(*(layers for _, layers in placement.offload))
         params.devices, params.tensor_split = ctypes.addressof(self._devices), self._split
-        if placement.isa:
+        if placement.isa or in_place:
             # Our kernels read the file's own layout, and drop its pages once they have repacked them.
             params.use_extra_bufts = False
             params.load_mode = llama.LLAMA_LOAD_MODE_MMAP

@@ -2,13 +2,18 @@
 
 import ctypes
 import functools
+import itertools
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from localspec.backend.native import interrupts_deferred, llama, logged_errors
 from localspec.errors import ModelError
+
+_TURNS_AT_ONCE = 128
+_RUN, _HALF_A_RUN = re.compile(r"[^\W\d_]+|\d+|[\W_]+"), 2048
 
 
 class Vocabulary:
@@ -26,22 +31,44 @@ class Vocabulary:
         )
         self.fill_in_markers: tuple[int, int, int] | None = markers if min(markers) >= 0 else None
         self._spelled_out: set[int] = set()
+        self._splits_words = llama.llama_vocab_type(handle) == llama.LLAMA_VOCAB_TYPE_BPE
+        ends = (
+            token for token in (llama.llama_vocab_eos(handle), llama.llama_vocab_eot(handle)) if 0 <= token < self.size
+        )
+        self._ends_of_turns = [self._special_text(end) for end in ends if llama.llama_vocab_is_control(handle, end)]
 
     def spell_out(self, texts: Sequence[str]) -> None:
         self._spelled_out.update(token for text in texts for token in self.tokenize(text, is_prompt=False))
 
     def tokenize(self, text: str, *, is_prompt: bool = True) -> list[int]:
         """A prompt starts with one BOS if the model wants it, whether or not the text has its own."""
+        tokens = [token for part in self._parts(text) for token in self._tokenize(part)]
+        return [self._bos, *tokens] if is_prompt and self._adds_bos and tokens[:1] != [self._bos] else tokens
+
+    def _parts(self, text: str) -> list[str]:
+        cuts = sorted({0, len(text), *self._cuts_between_turns(text), *self._cuts_in_long_runs(text)})
+        return [text[start:end] for start, end in itertools.pairwise(cuts)]
+
+    def _cuts_between_turns(self, text: str) -> list[int]:
+        """llama.cpp's time grows with the square of a text's control tokens. A cut before one changes no token."""
+        marker = max(self._ends_of_turns, key=text.count, default="")
+        starts = [found.start() for found in re.finditer(re.escape(marker), text)] if marker else []
+        return starts[_TURNS_AT_ONCE::_TURNS_AT_ONCE]
+
+    def _cuts_in_long_runs(self, text: str) -> list[int]:
+        """Some splitters recurse once for each character of a word, and a very long one overflows the stack."""
+        places = range(_HALF_A_RUN, len(text) - _HALF_A_RUN, _HALF_A_RUN) if self._splits_words else ()
+        return [at for at in places if _RUN.fullmatch(text, at - _HALF_A_RUN, at + _HALF_A_RUN)]
+
+    def _tokenize(self, text: str) -> list[int]:
         raw = text.encode(errors="replace")
         room = len(raw) + 8
         while True:
             out = (llama.llama_token * room)()
             count = llama.llama_tokenize(self._handle, raw, len(raw), out, room, False, True)
             if count >= 0:
-                break
+                return list(out[:count])
             room = -count
-        tokens: list[int] = out[:count]
-        return [self._bos, *tokens] if is_prompt and self._adds_bos and tokens[:1] != [self._bos] else tokens
 
     def piece(self, token: int, *, special: bool = False) -> bytes:
         """The token's bytes, which may be part of a character. Control tokens have none, unless `special`."""

@@ -7,6 +7,7 @@ import click
 
 from localspec.cli.measuring import give_out, measure_model, measuring_options
 from localspec.cli.model_options import model_options, split_options
+from localspec.cli.variables import is_from_a_variable
 from localspec.measure.prompts import Prompt
 
 _LONGEST_SECONDS = 86_400
@@ -19,7 +20,11 @@ _LONGEST_SECONDS = 86_400
     help="Measure acceptance against temperature, or speed against quality for the lossy rules.",
 )
 @click.option(
-    "--seconds", type=click.IntRange(0, _LONGEST_SECONDS), default=120, metavar="N", help="Default: about 120."
+    "--seconds",
+    type=click.IntRange(0, _LONGEST_SECONDS),
+    default=120,
+    metavar="N",
+    help="About how long to run; 120 by default. Every kind of work is run at least once.",
 )
 @click.option("--url", metavar="URL", help="Run the temperature sweep on this OpenAI-compatible server's MODEL.")
 @click.option("--api-key", metavar="K", help="For --url.")
@@ -47,7 +52,9 @@ def bench(
     from localspec.measure import bench, sweep_accept, sweep_server, sweep_temperature
 
     if url is not None:
-        server = sweep_server.Server(url, values["model"] or "default", api_key)
+        server = sweep_server.Server(
+            url, "default" if is_from_a_variable("model") else values["model"] or "default", api_key
+        )
         give_out(sweep_server.sweep(server, settings, prompts, seconds), server.endpoint, as_json, report)
         return
     measure = {None: bench.bench, "temperature": sweep_temperature.sweep, "accept": sweep_accept.sweep}[sweep]

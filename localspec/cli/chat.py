@@ -12,11 +12,29 @@ import click
 
 from localspec import files, wire
 from localspec.api import Model
+from localspec.checks import check_json_size, checked_object
 from localspec.cli.conversation import Conversation
-from localspec.cli.model_options import announce, model_options, split_options
+from localspec.cli.model_options import announce, file_option, model_options, split_options
+from localspec.errors import InvalidInputError
+from localspec.terminal import waiting
 
 _INTERRUPTED = 130
 _QUIET_SECONDS = 2
+
+
+def _text(_context: click.Context, _option: click.Parameter, name: str | None) -> str:
+    return "" if name is None else files.read_text(files.expand(name))
+
+
+def _schema(context: click.Context, option: click.Parameter, name: str | None) -> Any:
+    if name is None:
+        return None
+    check_json_size(name, text := _text(context, option, name))
+    try:
+        schema = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{name} is not JSON: {error}. Give a JSON Schema.") from error
+    return checked_object(name, schema)
 
 
 @click.command()
@@ -24,17 +42,15 @@ _QUIET_SECONDS = 2
 @click.option("--system", metavar="TEXT", help="The system message.")
 @click.option("--json", "as_json", is_flag=True, help="Print one object: text, finish_reason, usage and timings.")
 @click.option("--show-drafts", is_flag=True, help="Colour each token by where it came from.")
-@click.option("--prediction", metavar="FILE", help="Text that the answer should mostly repeat. It only adds speed.")
+@file_option("--prediction", "Text that the answer should mostly repeat. It only adds speed.", callback=_text)
+@file_option("--json-schema", "A JSON Schema that the answer must follow.", callback=_schema)
+@file_option("--grammar", "A GBNF grammar that the answer must follow.", callback=_text)
 @model_options
-def chat(
-    prompt: str | None, system: str | None, as_json: bool, show_drafts: bool, prediction: str | None, **values: Any
-) -> None:
+def chat(prompt: str | None, system: str | None, as_json: bool, show_drafts: bool, **values: Any) -> None:
     """Chat with a model, or answer one prompt.
 
     MODEL is a .gguf file, a name from `list`, or org/repo[:QUANT]; without it, SmolLM2-1.7B and its draft are used.
     """
-    if prediction is not None:
-        values["prediction"] = files.read_text(files.expand(prediction))
     options, settings = split_options(values)
     question = _question(prompt)
     if as_json and question is None:
@@ -50,7 +66,8 @@ def chat(
             return
         conversation.add("user", question)
         if as_json:
-            reply = model.chat(conversation.messages())
+            with waiting("Writing"):
+                reply = model.chat(conversation.messages())
             fields = {"usage": wire.usage(reply), **wire.extras(reply)}
             fields |= {"thinking": reply.thinking} if reply.thinking else {}
             click.echo(json.dumps({"text": reply.text, "finish_reason": reply.finish_reason, **fields}))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from localspec import files
+from localspec.checks import check_json_size
 from localspec.errors import ContextOverflowError, InvalidInputError
 from localspec.messages import Message, as_messages
 
@@ -60,7 +61,7 @@ class Conversation:
 
     @classmethod
     def load(cls, path: Path) -> "Conversation":
-        text = files.read_text(path)
+        check_json_size(str(path), text := files.read_text(path))
         try:
             document = json.loads(text)
             if not isinstance(document, dict) or document.get("format") != _FORMAT:

@@ -1,16 +1,17 @@
 """Shows a reply as it is written: the answer on stdout, and everything else on stderr."""
 
+import itertools
 import sys
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import NamedTuple, Protocol
 
 import click
 from rich.console import Console
 
 from localspec.cli.markdown_stream import MarkdownStream
-from localspec.cli.terminal_text import printable
 from localspec.events import Event, Reply
+from localspec.terminal import printable, waiting
 
 _COLOURS = {"target": None, "draft": "green", "lookup": "cyan", "prediction": "magenta", "grammar": "yellow"}
 
@@ -50,7 +51,9 @@ def show_reply(events: Generator[Event, None, None], show_drafts: bool, context_
     output: _Output = MarkdownStream(console) if can_render and not show_drafts else _Plain(show_drafts)
     try:
         with closing(events), closing(output):
-            for event in events:
+            with waiting("Reading the prompt") if isinstance(output, _Plain) else nullcontext():
+                first = next(events)
+            for event in itertools.chain([first], events):
                 pieces.append(event.text)
                 reply = event.reply
                 if event.thinking or is_thinking:
@@ -66,7 +69,7 @@ def show_reply(events: Generator[Event, None, None], show_drafts: bool, context_
             legend = ", ".join(
                 click.style(source, colour) for source, colour in _COLOURS.items() if source != "grammar"
             )
-            click.echo(f"Colours: {legend}", err=True)
+            click.echo(f"Colours: {legend}", err=True, color=sys.stderr.isatty())
     return Shown("".join(pieces), reply is not None)
 
 

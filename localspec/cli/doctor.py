@@ -8,8 +8,8 @@ import click
 
 from localspec.api import Model
 from localspec.cli.model_options import loading_options, split_options
-from localspec.cli.terminal_text import printable
 from localspec.files import size_text
+from localspec.terminal import printable
 
 
 @click.command()

@@ -1,7 +1,6 @@
 """The `localspec` command."""
 
 import io
-import logging
 import os
 import sys
 
@@ -11,18 +10,20 @@ from localspec import __version__, files
 from localspec.cli.audit import audit
 from localspec.cli.bench import bench
 from localspec.cli.chat import chat
+from localspec.cli.completion import completion
 from localspec.cli.doctor import doctor
 from localspec.cli.list_models import list_models
 from localspec.cli.pair import pair
 from localspec.cli.pull import pull, rm
 from localspec.cli.serve import serve
-from localspec.cli.terminal_text import printable
+from localspec.cli.variables import add_variables
 from localspec.cli.worker import worker
 from localspec.errors import InvalidInputError, LocalspecError
+from localspec.terminal import printable, show_notices
 
 
 @click.group(
-    commands=[chat, serve, list_models, pull, rm, pair, bench, audit, doctor, worker],
+    commands=[chat, serve, list_models, pull, rm, pair, bench, audit, doctor, worker, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="localspec %(version)s")
@@ -30,20 +31,17 @@ def cli() -> None:
     """Run a GGUF model faster, with the same output: a small model drafts and the large one verifies."""
 
 
-class _NoticeHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        click.echo(printable(record.getMessage()), err=True)
+add_variables(cli.commands.values())
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Windows would write a pipe in a legacy code page.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
-    log = logging.getLogger("localspec")
-    log.addHandler(_NoticeHandler())
-    log.setLevel(logging.INFO)
+    show_notices()
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin while the model loads
     try:
-        cli(prog_name="localspec")
+        cli(prog_name="localspec", color=False if os.environ.get("NO_COLOR") else None)
     except LocalspecError as error:
         _fail(str(error), 2 if isinstance(error, InvalidInputError) else 1)
     except MemoryError:

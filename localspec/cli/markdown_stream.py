@@ -8,8 +8,8 @@ from rich.markdown import Markdown
 from rich.segment import Segment, Segments
 from rich.spinner import Spinner
 
-from localspec.cli.terminal_text import printable
 from localspec.events import Event
+from localspec.terminal import printable
 
 # Later text can still change the last few lines, so those are redrawn. The rest is printed for good.
 _LIVE_LINES = 6

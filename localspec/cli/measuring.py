@@ -3,6 +3,8 @@
 import json
 import logging
 import os
+import shutil
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,9 +14,8 @@ from typing import TYPE_CHECKING
 import click
 
 from localspec import files
-from localspec.cli.model_options import Command, announce, describe
+from localspec.cli.model_options import Command, announce, describe, file_option
 from localspec.cli.table import print_table
-from localspec.cli.terminal_text import printable
 from localspec.errors import InvalidInputError
 from localspec.events import ModelInfo
 from localspec.measure import html
@@ -22,6 +23,7 @@ from localspec.measure.prompts import Prompt, built_in, read_prompts
 from localspec.measure.report import Report
 from localspec.options import LoadOptions
 from localspec.request import Settings
+from localspec.terminal import printable
 
 if TYPE_CHECKING:
     from localspec.engine import Engine
@@ -43,16 +45,15 @@ def _report_path(_context: click.Context, _option: click.Parameter, name: str | 
             f"--report must be an .html file in a folder that you can write to, not {name[:200]!r}."
         )
     if not html.can_plot():
-        log.warning("The report will have no plots. For those: pip install matplotlib")
+        log.warning('The report will have no plots. For those: "%s" -m pip install matplotlib', sys.executable)
     return path
 
 
 def measuring_options(command: Command) -> Command:
-    text = "Your own prompts: lines of text, JSON or JSON Lines."
-    command = click.option("--prompts", metavar="FILE", callback=_prompts, help=text)(command)
-    command = click.option("--report", metavar="FILE.html", callback=_report_path, help="Write a page with plots.")(
+    command = file_option("--prompts", "Your own prompts: lines of text, JSON or JSON Lines.", callback=_prompts)(
         command
     )
+    command = file_option("--report", "Write a page with plots.", "FILE.html", callback=_report_path)(command)
     return click.option("--json", "as_json", is_flag=True, help="Print one object.")(command)
 
 
@@ -87,7 +88,7 @@ def give_out(report: Report, subject: str, as_json: bool, path: Path | None) -> 
             click.echo(f"\n{table.title}\n")
             print_table(table.headings, table.rows)
             if table.note:
-                click.echo(click.wrap_text(table.note, 100))
+                click.echo(click.wrap_text(table.note, min(shutil.get_terminal_size((100, 0)).columns, 100)))
         if report.verdict:
             click.echo(f"\n{printable(report.verdict)}")
     if path:

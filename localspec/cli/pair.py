@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from localspec.cli.completion import model_names
 from localspec.cli.model_options import announce, model_options, split_options
 from localspec.cli.table import print_table
 from localspec.options import LoadOptions
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @model_options
-@click.argument("named_draft", metavar="[DRAFT]", required=False)
+@click.argument("named_draft", metavar="[DRAFT]", required=False, shell_complete=model_names)
 def pair(named_draft: str | None, as_json: bool, **values: Any) -> None:
     """Rank the drafts for a model, or measure one.
 

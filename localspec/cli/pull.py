@@ -2,12 +2,13 @@
 
 import click
 
-from localspec.cli.terminal_text import printable
+from localspec.cli.completion import model_names
 from localspec.options import LoadOptions
+from localspec.terminal import printable
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=model_names)
 def pull(name: str) -> None:
     """Download a model, and print its path.
 
@@ -20,7 +21,7 @@ def pull(name: str) -> None:
 
 
 @click.command()
-@click.argument("name")
+@click.argument("name", shell_complete=model_names)
 def rm(name: str) -> None:
     """Delete a model that localspec downloaded, or an unfinished download."""
     from localspec.hub.remove import remove

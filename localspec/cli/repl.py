@@ -17,9 +17,9 @@ from localspec import files
 from localspec.api import Model
 from localspec.cli.conversation import Conversation
 from localspec.cli.display import note, show_reply
-from localspec.cli.terminal_text import printable
 from localspec.errors import InvalidInputError, LocalspecError
 from localspec.request import Settings
+from localspec.terminal import printable
 
 _HELP = """\
 /clear          Start a new conversation, with the same system message

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from localspec.cli.model_options import announce, model_options, split_options
+from localspec.cli.variables import as_given, is_from_a_variable
 from localspec.options import ServerOptions
 
 _SPARE_SEQUENCES = 2
@@ -33,8 +34,10 @@ def _llama_server_options(command: Any) -> Any:
 @click.command()
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="H", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, metavar="P", help="0 for any.")
-@click.option("--parallel", type=int, default=4, show_default=True, metavar="N", help="Requests verified together.")
-@click.option("--api-key", metavar="K", envvar="LOCALSPEC_API_KEY", help="Require this key. Also LOCALSPEC_API_KEY.")
+@click.option(
+    "--parallel", type=int, default=4, show_default=True, metavar="N", help="Requests verified together, up to 64."
+)
+@click.option("--api-key", metavar="K", help="Require this key, as a bearer token or in x-api-key.")
 @click.option("--allow-host", multiple=True, metavar="NAME", help="Answer to this public host name too. Repeatable.")
 @click.option("--allow-origin", multiple=True, metavar="URL", help="Let pages from this origin call it. Repeatable.")
 @click.option("--idle-unload", type=float, metavar="MINUTES", help="Free the memory after this long without requests.")
@@ -66,10 +69,10 @@ def serve(
     """
     options, settings = split_options({**_without_aliases(values), "spare_sequences": _SPARE_SEQUENCES})
     if api_key is not None and not api_key.strip():
-        raise click.UsageError("--api-key is empty, which would guard nothing.")
-    for flag, number in ("--idle-unload", idle_unload or 0), ("--ping-interval", ping_interval):
+        raise click.UsageError(f"{as_given('api_key')} is empty, which would guard nothing.")
+    for name, number in ("idle_unload", idle_unload or 0), ("ping_interval", ping_interval):
         if not 0 <= number < 10**6:
-            raise click.UsageError(f"{flag} must be a number from 0 to 1,000,000.")
+            raise click.UsageError(f"{as_given(name)} must be a number from 0 to 1,000,000.")
     server = ServerOptions(
         host=host,
         port=port,
@@ -91,7 +94,7 @@ def _without_aliases(values: dict[str, Any]) -> dict[str, Any]:
     for name, (flags, _, automatic) in _ALIASES.items():
         if (value := values.pop(f"alias_{name}")) in (None, automatic):
             continue
-        if name == "model" and values[name]:
+        if name == "model" and values[name] and not is_from_a_variable(name):
             raise click.UsageError("Give the model once: as MODEL or with -m.")
         try:
             values[name] = (-1 if value == "all" else int(value)) if name.endswith("layers") else value

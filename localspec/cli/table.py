@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from localspec.cli.terminal_text import printable
+from localspec.terminal import printable
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from localspec import files
 from localspec.errors import LocalspecError, ModelError
+from localspec.terminal import printable, waiting
 
 _QUIET_SECONDS = 60
 _ATTEMPTS = 3
@@ -42,7 +43,7 @@ def list_files(repository: str, revision: str = "main") -> list[RemoteFile]:
 
     # Not list_repo_tree, which retries for half a minute when there is no network.
     url, listed = f"{constants.ENDPOINT}/api/models/{repository}/tree/{quote(revision, safe='')}?recursive=true", []
-    with _hub_errors(repository):
+    with _hub_errors(repository), waiting("Asking the hub"):
         for _ in range(_MOST_PAGES):
             response = get_session().get(url, headers=build_hf_headers(), follow_redirects=True, timeout=_QUIET_SECONDS)
             hf_raise_for_status(response)
@@ -77,9 +78,10 @@ def download(remote: RemoteFile, folder: Path) -> Path:
             failures = 0 if path.stat().st_size > before else failures + 1
             if failures == _ATTEMPTS:
                 raise
-    if path.stat().st_size != remote.size or (remote.sha256 and _sha256(path) != remote.sha256):
+    if path.stat().st_size != remote.size or (remote.sha256 and _sha256(path, remote.size) != remote.sha256):
         path.unlink()
         raise ModelError(f"{remote.path} from {remote.repository} arrived damaged, and was deleted. Try again.")
+    files.flush(path)
     return path
 
 
@@ -97,7 +99,7 @@ def _append(remote: RemoteFile, path: Path, start: int) -> None:
             response.read()
         hf_raise_for_status(response)
         start = start if response.status_code == _PARTIAL_CONTENT else 0
-        label = remote.path.rpartition("/")[2]
+        label = printable(remote.path.rpartition("/")[2])
         with (
             tqdm(total=remote.size, initial=start, desc=label, unit="B", unit_scale=True, disable=None) as progress,
             path.open("ab" if start else "wb", buffering=0) as file,
@@ -110,11 +112,15 @@ def _append(remote: RemoteFile, path: Path, start: int) -> None:
                     return
 
 
-def _sha256(path: Path) -> str:
+def _sha256(path: Path, size: int) -> str:
     digest = hashlib.sha256()
-    with path.open("rb") as file:
+    with (
+        path.open("rb") as file,
+        tqdm(total=size, desc="Checking", unit="B", unit_scale=True, disable=None, delay=1, leave=False) as progress,
+    ):
         while chunk := file.read(_CHUNK):
             digest.update(chunk)
+            progress.update(len(chunk))
     return digest.hexdigest()
 
 

@@ -54,6 +54,8 @@ def token_difference(target: Header, draft: Header) -> str | None:
     if abs(target.vocabulary_size - draft.vocabulary_size) > _MOST_PADDING:
         return f"{draft.vocabulary_size:,} tokens against {target.vocabulary_size:,}"
     pair = draft, target
+    if draft.array_bytes("tokenizer.ggml.tokens") == target.array_bytes("tokenizer.ggml.tokens"):
+        return None
     texts = [header.array("tokenizer.ggml.tokens") for header in pair]
     kinds = [
         header.array("tokenizer.ggml.token_type") or [TokenType.NORMAL] * header.vocabulary_size for header in pair

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -114,8 +115,10 @@ def _fetch(name: str, remotes: Sequence[RemoteFile], destinations: Sequence[Path
     if all(destination.is_file() for destination in destinations):
         return destinations[0]
     _announce(name, remotes, 0, staging)
-    fetched = [client.download(remote, staging) for remote in remotes]
-    named = [path.replace(staging / "work" / to.name) for path, to in zip(fetched, destinations, strict=True)]
+    named = [
+        _also_named(client.download(remote, staging), staging / "work" / destination.name)
+        for remote, destination in zip(remotes, destinations, strict=True)
+    ]
     try:
         read_header(named[0])
     except LocalspecError as error:
@@ -128,6 +131,15 @@ def _fetch(name: str, remotes: Sequence[RemoteFile], destinations: Sequence[Path
     for path, destination in reversed(list(zip(named, destinations, strict=True))):
         path.replace(destination)
     return destinations[0]
+
+
+def _also_named(path: Path, name: Path) -> Path:
+    """The download keeps its own name until the end, so that a run which is killed now loses none of it."""
+    try:
+        os.link(path, name)
+    except OSError:  # this file system has no links
+        path.replace(name)
+    return name
 
 
 def _convert(

@@ -10,7 +10,7 @@ from localspec.engine import Engine
 from localspec.events import Reply
 from localspec.measure.prompts import Prompt
 from localspec.measure.runs import reread, run_cold, seeded
-from localspec.request import Settings
+from localspec.request import Request, Settings
 
 _WIDTHS = (2, 5)
 # The rounding at a fork may be this many times the worst that was seen in rereading the reply.
@@ -62,7 +62,8 @@ def compare(engine: Engine, prompt: Prompt, settings: Settings, turn: int) -> Co
             token=engine.tokenizer.pieces[ours].decode(errors="replace"),
             margin=float(np.nan_to_num(plain_logits[at][theirs] - plain_logits[at][ours])),
             logit_change=float(np.abs(plain_logits[at][is_finite] - logits[at][is_finite]).max()),
-            rounding=_rounding(engine, prompt, plain) * max(settings.repeat_penalty, 1 / settings.repeat_penalty),
+            rounding=_rounding(engine, Request(prompt.messages, settings), plain)
+            * max(settings.repeat_penalty, 1 / settings.repeat_penalty),
         )
     return Comparison(
         kind=prompt.kind,
@@ -80,8 +81,8 @@ def _run(engine: Engine, prompt: Prompt, settings: Settings, turn: int) -> tuple
     return run_cold(engine, prompt, settings, turn, lambda _at, _guess, logits, *_: rows.append(logits.copy())), rows
 
 
-def _rounding(engine: Engine, prompt: Prompt, reply: Reply) -> float:
+def _rounding(engine: Engine, request: Request, reply: Reply) -> float:
     """Measured with no rewinding, so that a fault in that cannot pass for rounding."""
-    tokens = engine.tokenize(prompt.messages)
+    tokens = engine.prompter.tokens(request)
     single = reread(engine.target, tokens, reply.tokens, 1)
     return max(float(np.abs(reread(engine.target, tokens, reply.tokens, width) - single).max()) for width in _WIDTHS)

@@ -1,15 +1,16 @@
 """Measures what a draft model adds for a target."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
 from localspec.core.planner import Planner
 from localspec.engine import Engine
+from localspec.errors import InvalidInputError
+from localspec.events import Reply
 from localspec.hub.pair import USEFUL_SPEED_UP
 from localspec.measure.prompts import built_in
-from localspec.measure.runs import run_cold
+from localspec.measure.runs import run_cold, speed_of
 from localspec.request import Settings
 
 
@@ -31,21 +32,20 @@ def measure_pair(engine: Engine, settings: Settings) -> PairResult:
         "lookup": (replace(with_draft, draft=None, planner=Planner(engine.planner.target)), settings),
         "draft": (with_draft, settings),
     }
-    tokens: Counter[str] = Counter()
-    seconds = dict.fromkeys(set_ups, 1e-9)
-    drafted = accepted = 0
+    replies: dict[str, list[Reply]] = {name: [] for name in set_ups}
     runs = [(prompt, name) for prompt in built_in(1) for name in set_ups]
     for prompt, name in tqdm(runs, desc="Measuring", unit=" replies", disable=None, leave=False):
         runner, its_settings = set_ups[name]
-        reply = run_cold(runner, prompt, its_settings)
-        tokens[name] += reply.usage.completion_tokens - 1
-        seconds[name] += reply.timings.writing_seconds
-        if name == "acceptance":
-            drafted, accepted = drafted + reply.timings.drafted, accepted + reply.timings.accepted
-    speeds = {name: max(tokens[name], 1) / seconds[name] for name in ("plain", "lookup", "draft")}
+        replies[name].append(run_cold(runner, prompt, its_settings))
+    guessed = [reply.timings for reply in replies.pop("acceptance")]
+    speeds = {name: speed_of(its_replies) or 0 for name, its_replies in replies.items()}
+    if not all(speeds.values()):
+        raise InvalidInputError(
+            "Every reply ended at its first token, so nothing was timed. Check --max-tokens and --stop."
+        )
     over_lookup = speeds["draft"] / speeds["lookup"]
     return PairResult(
-        accepted / max(drafted, 1),
+        sum(timings.accepted for timings in guessed) / max(sum(timings.drafted for timings in guessed), 1),
         speeds,
         speeds["draft"] / speeds["plain"],
         over_lookup,

@@ -1,5 +1,6 @@
 """The prompts that measurements run: our own, or a file of the user's."""
 
+import io
 import itertools
 import json
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from localspec import files
+from localspec.checks import check_json_size
 from localspec.errors import InvalidInputError
 from localspec.messages import Message, as_messages
 
@@ -41,7 +43,12 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 def _values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     """A file is JSON or JSON Lines if its name says so, or if it reads as such. Otherwise each line is a prompt."""
-    lines = [(f"line {number}", line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if text.lstrip().startswith(("[", "{")):
+        check_json_size(str(path), text)
+    numbered = enumerate(io.StringIO(text), 1)
+    lines = list(
+        itertools.islice(((f"line {n}", line.strip()) for n, line in numbered if line.strip()), MOST_PROMPTS + 1)
+    )
     whole = _parsed(text)
     if isinstance(whole, dict) and isinstance(listed := _lowered(whole).get("prompts"), list):
         whole = listed

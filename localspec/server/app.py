@@ -16,6 +16,8 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Scope
 
+from localspec import files
+from localspec.checks import check_json_size
 from localspec.errors import InvalidInputError, LocalspecError
 from localspec.options import ServerOptions
 from localspec.request import Settings
@@ -115,8 +117,10 @@ async def _read_json(request: Request) -> Any:
             body += chunk
             if len(body) > LARGEST_BODY:
                 raise HTTPException(413, f"The body is over the limit of {LARGEST_BODY >> 20} MiB.")
+    text = files.decode(bytes(body), "The body")
+    check_json_size("The body", text)
     try:
-        return pydantic_core.from_json(body.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
+        return pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError as error:
         raise InvalidInputError(f"The body is not valid JSON: {error}.") from error
 

@@ -1,6 +1,5 @@
 """The engine's process. A native abort ends only this, and it ends with its parent."""
 
-import logging
 import os
 import queue
 import signal
@@ -13,6 +12,7 @@ from localspec.errors import LocalspecError
 from localspec.events import ModelInfo
 from localspec.options import LoadOptions
 from localspec.request import Request
+from localspec.terminal import show_notices
 
 if TYPE_CHECKING:
     from localspec.engine import Engine, Ticket
@@ -54,14 +54,15 @@ Inbox = queue.SimpleQueue[Any]
 
 def main(pipe: Pipe, options: LoadOptions) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    logging.basicConfig(format="%(message)s")
+    show_notices()
+    os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or llama.cpp starts a debugger before it aborts
     inbox: Inbox = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(pipe, inbox), daemon=True).start()
     with ExitStack() as resources, suppress(BrokenPipeError):
         try:
             from localspec.loading import load_engine
 
-            engine, info = load_engine(options, resources, inbox.get())
+            engine, info = load_engine(options, resources, inbox.get(), may_crash=True)
         except LocalspecError as error:
             pipe.send(error)
             return

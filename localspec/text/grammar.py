@@ -36,28 +36,36 @@ def from_gbnf(text: str) -> str:
         raise InvalidInputError(f"The grammar is not valid GBNF: {str(error)[:300]}") from error
 
 
-class GrammarCompiler:
-    """Making one takes up to a second, for the table of tokens."""
+class _Tokens:
+    """What llguidance's TokenizerWrapper reads. Its table holds on to this where the garbage collector cannot see, so
+    this must not refer to the table."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary_size: int) -> None:
-        self._tokenizer, self._size = tokenizer, vocabulary_size
-        ends = [token for token in range(vocabulary_size) if tokenizer.is_end(token)]
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.ends = ends = [token for token in range(tokenizer.size) if tokenizer.is_end(token)]
         if not ends:
             raise InvalidInputError("This model has no end-of-text token, so it cannot be held to a grammar.")
-        visible = [b"" if token in ends else tokenizer.piece(token) for token in range(vocabulary_size)]
+        visible = [b"" if token in ends else tokenizer.piece(token) for token in range(tokenizer.size)]
         self._spelling = Spelling(visible)
         self._sentinel_length = len(tokenizer.tokenize(_SENTINEL, is_prompt=False))
-        # What TokenizerWrapper reads. No text of a grammar can match a special token.
+        # No text of a grammar can match a special token.
         self.tokens = [piece or b"<%d>" % token for token, piece in enumerate(visible)]
         self.special_token_ids = [token for token, piece in enumerate(visible) if not piece]
         self.eos_token_id, self.bos_token_id = ends[0], None
-        self._table = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=ends)
 
     def __call__(self, text: bytes) -> list[int]:
-        """For llguidance: tokens that spell exactly this text."""
+        """Tokens that spell exactly this text."""
         tokens = self._tokenizer.tokenize(_SENTINEL + text.decode(errors="replace"), is_prompt=False)
         tokens = tokens[self._sentinel_length :]
         return tokens if self._spelling.text(tokens) == text else self._spelling.cut(text)
+
+
+class GrammarCompiler:
+    """Making one takes up to a second, for the table of tokens."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        tokens, self._size = _Tokens(tokenizer), tokenizer.size
+        self._table = llguidance.LLTokenizer(llguidance.TokenizerWrapper(tokens), eos_token=tokens.ends)
 
     def compile(self, grammars: Mapping[str, str]) -> "Grammar":
         """Lark grammars by name, the outermost first. One refers to another as @name."""

@@ -18,6 +18,7 @@ from localspec.text.tool_syntax import Tools
 
 # Text with more characters than this for each token of context is refused without being tokenized.
 _MOST_CHARACTERS_PER_TOKEN = 64
+_CHARACTERS_TRIED_FIRST = 4
 _THINKINGS = (
     Thinking("<think>", "</think>"),
     Thinking("<|channel>thought", "<channel|>"),
@@ -62,8 +63,10 @@ class Prompter:
     def prepare(self, request: Request) -> Prepared:
         settings = request.settings
         if not isinstance(request.prompt, list):
+            self._refuse_early(request.prompt if isinstance(request.prompt, str) else "")
             return Prepared(self._fitting(self.tokens(request)), settings.stop, constraint=self._constraint(settings))
         text, tools = self._render(request.prompt, request), _callable_tools(settings)
+        self._refuse_early(text)
         tokens = self._fitting(self.tokenize(text))
         thinking = self.thinking
         if thinking and (request.continues or text.rstrip().endswith(thinking.closer)):
@@ -131,12 +134,18 @@ class Prompter:
 
     @functools.cached_property
     def _compiler(self) -> GrammarCompiler:
-        return GrammarCompiler(self._tokenizer, self._tokenizer.size)
+        return GrammarCompiler(self._tokenizer)
 
     def tokenize(self, text: str, is_prompt: bool = True) -> list[int]:
         if len(text) > _MOST_CHARACTERS_PER_TOKEN * self._context_size:
             raise self._overflow(f"{len(text):,} characters")
         return self._tokenizer.tokenize(text, is_prompt=is_prompt)
+
+    def _refuse_early(self, text: str) -> None:
+        """Some tokenizers take a minute over a long text, whose start may already be far too much."""
+        start = text[: _CHARACTERS_TRIED_FIRST * self._context_size]
+        if len(text) > 2 * len(start) and len(self._tokenizer.tokenize(start)) > 1.5 * self._context_size:
+            raise self._overflow(f"{len(text):,} characters")
 
     def _fitting(self, tokens: list[int]) -> list[int]:
         if not tokens:

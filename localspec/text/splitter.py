@@ -1,9 +1,11 @@
 """Splits a streamed reply into thinking, answer and tool calls. The result does not depend on how it is cut up."""
 
+import math
 import secrets
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from localspec.checks import checked_object
 from localspec.events import ToolCall
 from localspec.text.stops import unfinished_at
 from localspec.text.tool_syntax import Tools, ToolSyntax
@@ -106,7 +108,10 @@ class Splitter:
     def _read(self, text: str) -> list[Part]:
         assert self._syntax
         try:
-            calls = self._syntax.read(text, self._tools)
+            # Arguments must survive being sent on, which 1e999 or a thousand brackets would not.
+            calls = [
+                (name, checked_object(name, found, math.inf)) for name, found in self._syntax.read(text, self._tools)
+            ]
         except (ValueError, RecursionError):
             return []
         return [Part(tool_call=ToolCall(id=f"call_{secrets.token_hex(12)}", name=n, arguments=a)) for n, a in calls]

@@ -1,13 +1,14 @@
 """Renders a model's Jinja chat template, in a sandbox, with the helpers that such templates expect."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from localspec.errors import InvalidInputError
@@ -18,6 +19,7 @@ CHATML = (
     "<|im_start|>assistant\n{{ '' }}"
 )
 CHATML_STOP = "<|im_end|>"
+_LONGEST_REPEAT, _LARGEST_EXPONENT = 10**7, 64
 _WAY_OUT = "Pass a working one with --chat-template FILE."
 
 
@@ -35,9 +37,22 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's own bounds range() alone, and these two can also fill the memory in one step."""
+
+    intercepted_binops = frozenset({"*", "**"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        sizes = [len(side) if isinstance(side, Sized) else abs(side) for side in (left, right)]
+        is_repeat = isinstance(left, Sized) or isinstance(right, Sized)
+        if sizes[1] > _LARGEST_EXPONENT if operator == "**" else is_repeat and sizes[0] * sizes[1] > _LONGEST_REPEAT:
+            raise OverflowError(f"the result of a {operator} is too large")
+        return super().call_binop(context, operator, left, right)
+
+
 class ChatTemplate:
     def __init__(self, source: str, origin: str, bos_token: str = "", eos_token: str = "") -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
         )
         environment.filters["tojson"] = _to_json

@@ -15,6 +15,7 @@ Call = tuple[str, dict[str, Any]]
 Tools = Mapping[str, Schema]  # the parameters of each, by name
 
 _JSON = json.JSONDecoder(strict=False, parse_constant=str)
+_START_OF_A_VALUE = re.compile(r"[^; \n\t]")
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
 _NAMED = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\](.*)", re.DOTALL)
@@ -43,8 +44,8 @@ class ToolSyntax:
 def _read_json(text: str, _: Tools) -> list[Call]:
     """Objects with a name and arguments: one, several in a row, or a list."""
     calls, at = [], 0
-    while text[at:].strip("; \n\t"):
-        value, at = _JSON.raw_decode(text, len(text) - len(text[at:].lstrip("; \n\t")))
+    while start := _START_OF_A_VALUE.search(text, at):
+        value, at = _JSON.raw_decode(text, start.start())
         for call in value if isinstance(value, list) else [value]:
             if not isinstance(call, dict):
                 raise ValueError("not an object")

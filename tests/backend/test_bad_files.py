@@ -1,4 +1,6 @@
+import random
 import struct
+import subprocess
 from contextlib import suppress
 
 import pytest
@@ -8,6 +10,8 @@ from hypothesis import strategies as st
 import localspec
 from localspec import ModelError
 from localspec.backend.header import read_header
+from tests.support.damage import all_damage, write_damaged
+from tests.support.processes import localspec as command
 from tests.support.tiny_models import write_model
 
 
@@ -80,3 +84,42 @@ def test_any_header_is_read_or_refused_with_a_message(tiny, tmp_path_factory, ch
     path.write_bytes(data)
     with suppress(ModelError):
         assert read_header(path).weight_bytes > 0
+
+
+@pytest.mark.parametrize("tensor", ["output_norm.weight", "blk.0.attn_norm.weight"])
+@pytest.mark.parametrize("arguments", [["chat", "-p", "hi"], ["doctor"], ["serve", "--port", "0"]], ids=lambda a: a[0])
+def test_damage_that_crashes_llama_cpp_ends_a_command_with_a_message(tiny, tmp_path, tensor, arguments):
+    integers = write_damaged(tiny, tmp_path / "bad.gguf", tensor, 4, 26)
+    result = command(*arguments, integers)
+    assert result.returncode == 1
+    assert "bad.gguf" in result.stderr.splitlines()[-1]
+    assert "again" in result.stderr.splitlines()[-1]
+
+
+def test_a_tokenizer_that_would_abort_on_rare_text_is_found_at_once(tiny, tmp_path):
+    (tmp_path / "bad.gguf").write_bytes(tiny.read_bytes().replace(b"<0xF0>", b"<0xf0>"))
+    assert "crashes llama.cpp" in refusal(tmp_path / "bad.gguf")
+
+
+def test_a_file_is_tried_once_and_again_when_it_changes(tiny, tmp_path, monkeypatch):
+    children, run = [], subprocess.run
+    monkeypatch.setattr(
+        subprocess, "run", lambda *arguments, **options: children.append(1) or run(*arguments, **options)
+    )
+    (path := tmp_path / "m.gguf").write_bytes(tiny.read_bytes())
+    for _ in range(2):
+        localspec.load(path, draft=None).close()
+    assert len(children) == 1
+    assert "crashes llama.cpp" in refusal(write_damaged(tiny, path, "output_norm.weight", 4, 26))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3", "mamba"])
+def test_a_file_with_any_field_damaged_runs_or_is_refused(tmp_path, architecture):
+    whole, outcomes = write_model(tmp_path / "whole.gguf", architecture), set()
+    for damage in random.Random(0).sample(list(all_damage(whole)), 16):
+        try:
+            with localspec.load(write_damaged(whole, tmp_path / "m.gguf", *damage), draft=None) as model:
+                outcomes.add(model.chat("hi é", max_tokens=3).finish_reason)
+        except localspec.LocalspecError:
+            outcomes.add("refused")
+    assert outcomes >= {"length", "refused"}

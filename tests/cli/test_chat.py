@@ -124,3 +124,19 @@ def test_a_lossy_rule_is_announced_and_counted(tiny, tiny_draft):
     said = localspec("chat", tiny, "--draft", tiny_draft, "-p", "hi", "--max-tokens", 9, "--accept", "Top-K:3").stderr
     assert "LOSSY: top-k:3" in said
     assert "were not the model's choice" in said
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("flag", "text"),
+    [("--json-schema", '\n{\n"const": ["é"]\n}\n\n'), ("--grammar", '\nroot ::= a\n\na ::= "[\\"é\\"]"\n')],
+)
+def test_a_schema_or_grammar_file_as_windows_saves_it(tiny, tmp_path, flag, text, encoding):
+    (tmp_path / "file").write_text(text, encoding, newline="\r\n")
+    assert localspec("chat", tiny, "-p", "hi", flag, tmp_path / "file").stdout == '["é"]\n'
+
+
+@pytest.mark.parametrize(("text", "message"), [("{", "schema.json is not JSON"), ("[]", "must be a JSON object")])
+def test_a_bad_schema_file(tiny, tmp_path, text, message):
+    (tmp_path / "schema.json").write_text(text)
+    assert message in localspec("chat", tiny, "-p", "hi", "--json-schema", tmp_path / "schema.json").stderr

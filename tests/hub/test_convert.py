@@ -29,7 +29,9 @@ def tensors(path):
 def test_the_model_tokenizes_as_the_original_and_answers(checkpoint, unquantized):
     original = Tokenizer.from_file(str(checkpoint["tokenizer.json"])).compile()
     with localspec.load(unquantized, ctx_size=256) as model:
-        assert [model._engine.tokenize(text) for text in TEXTS] == [original.encode(text).ids for text in TEXTS]
+        assert [model._engine.prompter.tokenize(text) for text in TEXTS] == [
+            original.encode(text).ids for text in TEXTS
+        ]
         assert "Paris" in model.chat("What is the capital of France?", temperature=0, max_tokens=20).text
 
 
@@ -71,7 +73,7 @@ def test_a_sentencepiece_tokenizer(checkpoint, tmp_path):
     convert(sources, tmp_path / "out.gguf", "Q8_0", "test")
     original = Tokenizer.from_file(str(sources["tokenizer.json"])).compile()
     with localspec.load(tmp_path / "out.gguf", ctx_size=256, draft=None) as loaded:
-        assert loaded._engine.tokenize("low world Hello é") == original.encode("low world Hello é").ids
+        assert loaded._engine.prompter.tokenize("low world Hello é") == original.encode("low world Hello é").ids
 
 
 def test_llama_3_rope_scaling_slows_only_the_slow_rotations(checkpoint, tmp_path):

@@ -58,3 +58,25 @@ def test_time_kernels_prints_every_row(tiny):
     result = script("time_kernels.py", tiny, "--repeats", "1")
     assert result.returncode == 0
     assert [line.count("|") for line in result.stdout.splitlines()[2:]] == [3] * 9
+
+
+@needs_kernels
+def test_time_drafting_runs_every_set_up_to_the_same_text(tiny, tiny_draft):
+    arguments = "--model", tiny, "--draft", tiny_draft, "--count", "1", "--max-tokens", "12"
+    rows = [
+        line for line in script("time_drafting.py", "parts", "worst", *arguments).stdout.splitlines() if "x |" in line
+    ]
+    assert len(rows) == 14
+    assert all(row.endswith("| 1 of 1 |") for row in rows[:-1])
+
+
+@needs_kernels
+def test_the_server_stands_up_to_stress(tiny, tiny_draft):
+    result = script("stress.py", "--requests", "400", tiny, "--draft", tiny_draft, "--gpu-layers", "0")
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "0 faults"), result.stdout
+
+
+@needs_kernels
+def test_stress_notices_a_reply_that_is_not_the_requests_own(tiny, tiny_draft):
+    result = script("stress.py", "--requests", "40", tiny, "--draft", tiny_draft, "--accept", "top-k:99")
+    assert (result.returncode, "FAILED: /" in result.stdout) == (1, True)

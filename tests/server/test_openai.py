@@ -257,3 +257,9 @@ def test_a_lossy_reply_says_so(server):
     assert "lossy" not in post(server, accept="rejection").json()
     lossy = post(server, accept="top-k:50", draft_tokens=4, max_tokens=60).json()["lossy"]
     assert (lossy["rule"], lossy["relaxed_tokens"] > 0) == ("top-k:50", True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_body_from_a_file_that_windows_saved(server, encoding):
+    body = '\r\n{"tokens":\r\n[261]}\r\n'.encode(encoding)
+    assert server.http.post("/detokenize", content=body).json() == {"content": "ab"}

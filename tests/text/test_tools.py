@@ -233,4 +233,4 @@ def test_a_suffix_goes_between_the_models_own_markers(tmp_path):
     markers = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
     with localspec.load(write_model(tmp_path / "m.gguf", words=markers, controls=markers)) as loaded:
         tokens = loaded._engine.prompter.tokens(Request("x", Settings(), suffix="y"))
-        assert tokens == loaded._engine.tokenize("<|fim_prefix|>x<|fim_suffix|>y<|fim_middle|>")
+        assert tokens == loaded._engine.prompter.tokenize("<|fim_prefix|>x<|fim_suffix|>y<|fim_middle|>")

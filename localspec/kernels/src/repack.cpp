@@ -19,10 +19,10 @@ struct Span {
 };
 
 // `Count` bytes hold `Count` codes in their lowest `Bits` bits, the next `Count` in the bits above, and so on.
-template <int Count, int Bits> void add_fields(const uint8_t *bytes, uint8_t *codes, int shift = 0) {
+template <int Count, int Bits> LOCALSPEC_INLINE void add_fields(const uint8_t *bytes, uint8_t *codes, int shift = 0) {
     uint8_t own[Count];  // a copy cannot alias `codes`, which lets the loop vectorize
     std::memcpy(own, bytes, Count);
-    for (int field = 0; field < 8 / Bits; field++)
+    UNROLLED for (int field = 0; field < 8 / Bits; field++)
         for (int i = 0; i < Count; i++)
             codes[field * Count + i] |= static_cast<uint8_t>((own[i] >> field * Bits & ((1 << Bits) - 1)) << shift);
 }
@@ -91,15 +91,15 @@ template <Format F> void decode(const uint8_t *in, Span &span) {
 }
 
 // The inverse of `unpack_step` in quantized_tile.h.
-template <int Bits> std::array<uint32_t, Bits> to_planes(const uint8_t *codes) {
+template <int Bits> LOCALSPEC_INLINE std::array<uint32_t, Bits> to_planes(const uint8_t *codes) {
     constexpr uint32_t kEachByte = 0x01010101;
     std::array<uint32_t, Bits> planes = {};
-    for (int step = 0; step < kBlockSteps; step++) {
+    UNROLLED for (int step = 0; step < kBlockSteps; step++) {
         const uint32_t word = read<uint32_t>(codes + step * kStepColumns);
         if constexpr (Bits == 6) {
             const int first = step / 4 * 3;
             if (step % 4 < 3) planes[first + step % 4] |= word;
-            else for (int i = 0; i < 3; i++) planes[first + i] |= (word >> 2 * i & 3 * kEachByte) << 6;
+            else UNROLLED for (int i = 0; i < 3; i++) planes[first + i] |= (word >> 2 * i & 3 * kEachByte) << 6;
         } else {
             constexpr int low = Bits & ~1, per_plane = 8 / low;
             planes[step / per_plane] |= (word & ((1u << low) - 1) * kEachByte) << step % per_plane * low;
@@ -123,7 +123,7 @@ template <Format F> void repack(const uint8_t *row, int spans, Stripe stripe, in
         }
         for (int b = 0; b < L.blocks; b++, block += 4 * rows) {
             const auto planes = to_planes<L.bits>(span.codes + b * kBlockColumns);
-            for (int p = 0; p < L.bits; p++) std::memcpy(block + p * stripe.plane_stride, &planes[p], 4);
+            UNROLLED for (int p = 0; p < L.bits; p++) std::memcpy(block + p * stripe.plane_stride, &planes[p], 4);
         }
     }
 }

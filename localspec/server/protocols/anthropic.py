@@ -13,7 +13,7 @@ from localspec.messages import as_messages
 from localspec.request import Request, Settings
 from localspec.server.child import Question
 from localspec.server.protocols import base
-from localspec.server.protocols.base import Json, Open, Part, Translation, function, given, text_of
+from localspec.server.protocols.base import Json, Many, Open, Part, Translation, function, given, text_of
 
 # Claude Code starts its system prompt with this, and changes it for each request, which would defeat the cache.
 _BILLING_BLOCK = "x-anthropic-billing-header"
@@ -31,12 +31,12 @@ _ERROR_TYPES = {
 
 
 class _Block(Part):
-    content: str | list[Part] | None = None
+    content: str | Many[Part] | None = None
 
 
 class _Message(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: str | Many[_Block]
 
 
 class _ToolChoice(BaseModel):
@@ -54,11 +54,11 @@ class _OutputConfig(BaseModel):
 
 
 class _Body(Open):
-    messages: Annotated[list[_Message], Field(min_length=1)]
-    system: str | list[Part] | None = None
+    messages: Annotated[Many[_Message], Field(min_length=1)]
+    system: str | Many[Part] | None = None
     stream: bool | None = None
-    stop_sequences: list[str] | None = None
-    tools: list[Json] | None = None
+    stop_sequences: Many[str] | None = None
+    tools: Many[Json] | None = None
     tool_choice: _ToolChoice | None = None
     thinking: Part | None = None
     output_config: _OutputConfig | None = None

@@ -5,18 +5,22 @@ import math
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from localspec.checks import invalid
 from localspec.errors import InvalidInputError
 from localspec.events import Event, Logprob, Reply
 from localspec.request import BANNING_BIAS, Request
 from localspec.server.worker import BusyError, UnavailableError
 
 Json = dict[str, Any]
+_Item = TypeVar("_Item")
+# A list that is checked only up to its first fault. Pydantic would otherwise describe each of a million.
+Many = Annotated[list[_Item], Field(fail_fast=True)]
 
 # Fields that every protocol takes as `Settings` has them. They are checked there.
 _SETTINGS = (
@@ -114,8 +118,12 @@ def schema_of(kind: str, schema: Json | None) -> Json | None:
     return None if kind == "text" else {"type": "object"} if schema is None else schema
 
 
-def bias_of(bias: Mapping[int, float] | None) -> Mapping[int, float] | None:
-    return {token: -math.inf if amount <= BANNING_BIAS else amount for token, amount in bias.items()} if bias else None
+def bias_of(bias: Json | None) -> Mapping[int, float] | None:
+    try:
+        amounts = {int(token): float(amount) for token, amount in (bias or {}).items()}
+    except (TypeError, ValueError, OverflowError) as error:
+        raise invalid("logit_bias", "an object from token ids to numbers", bias) from error
+    return {token: -math.inf if amount <= BANNING_BIAS else amount for token, amount in amounts.items()} or None
 
 
 def logprob_entries(logprobs: Sequence[Logprob]) -> list[Json]:

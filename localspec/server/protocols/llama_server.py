@@ -8,7 +8,7 @@ from pydantic import BaseModel, StrictInt
 from localspec import __version__
 from localspec.request import Request, Settings
 from localspec.server.child import Loaded, Question
-from localspec.server.protocols.base import Json, parse
+from localspec.server.protocols.base import Json, Many, parse
 
 Pieces = list[tuple[int, bytes]]
 _SHOWN_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
@@ -21,7 +21,7 @@ class _Tokenize(BaseModel):
 
 
 class _Detokenize(BaseModel):
-    tokens: list[StrictInt]
+    tokens: Many[StrictInt]
 
 
 def tokenize(raw: Any, defaults: Settings) -> tuple[Question, Callable[[Pieces], Json]]:

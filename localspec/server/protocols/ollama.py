@@ -11,7 +11,7 @@ from localspec.events import Event, Reply, ToolCall
 from localspec.messages import as_messages
 from localspec.request import Request, Settings
 from localspec.server.protocols import base
-from localspec.server.protocols.base import Json, Open, Part, Translation, given, text_of
+from localspec.server.protocols.base import Json, Many, Open, Part, Translation, given, text_of
 
 _NANOSECONDS = 10**9
 
@@ -43,12 +43,12 @@ class _Body(Open):
 
 class _Message(Open):
     role: Literal["system", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | Many[Part] | None = None
 
 
 class _ChatBody(_Body):
-    messages: list[_Message] | None = None
-    tools: list[Json] | None = None
+    messages: Many[_Message] | None = None
+    tools: Many[Json] | None = None
 
 
 class _GenerateBody(_Body):

@@ -14,7 +14,7 @@ from localspec.events import Event, ModelInfo, Reply, ToolCall
 from localspec.messages import as_messages
 from localspec.request import Request, Settings
 from localspec.server.protocols import base
-from localspec.server.protocols.base import Json, Open, Part, Translation, given, server_sent, text_of
+from localspec.server.protocols.base import Json, Many, Open, Part, Translation, given, server_sent, text_of
 
 MOST_CHOICES = 16
 
@@ -36,7 +36,7 @@ class CompletionBody(Open):
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     max_completion_tokens: int | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Json | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
     response_format: _ResponseFormat | None = None
 
@@ -49,20 +49,20 @@ class CompletionBody(Open):
 
 class _Message(Open):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] | None = None
+    content: str | Many[Part] | None = None
 
 
 class _Prediction(BaseModel):
     type: Literal["content"]
-    content: str | list[Part]
+    content: str | Many[Part]
 
 
 class _ChatBody(CompletionBody):
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[Many[_Message], Field(min_length=1)]
     prediction: _Prediction | None = None
     logprobs: bool | None = None
     top_logprobs: int | None = None
-    tools: list[Json] | None = None
+    tools: Many[Json] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
@@ -150,14 +150,14 @@ def tool_settings(tools: Sequence[Json], choice: str | Json | None) -> Json:
     tools = [tool for tool in tools if tool.get("type", "function") == "function"]
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
         allowed = base.parse(_AllowedTools, choice.get("allowed_tools", choice))
-        names = [_name_in(tool) for tool in allowed.tools]
+        names = {_name_in(tool) for tool in allowed.tools}
         tools, choice = [tool for tool in tools if _name_in(tool) in names], allowed.mode
     return given(tools=tools, tool_choice=choice)
 
 
 class _AllowedTools(BaseModel):
     mode: str = "auto"
-    tools: list[Json]
+    tools: Many[Json]
 
 
 def model(info: ModelInfo, created: float) -> Json:
@@ -178,8 +178,8 @@ def error_body(error: Exception) -> Json:
     }
 
 
-def _name_in(tool: Json) -> object:
-    return (tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name")
+def _name_in(tool: Json) -> str:
+    return str((tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name"))
 
 
 def _message(message: _Message) -> Json:

@@ -11,12 +11,12 @@ from localspec.errors import InvalidInputError
 from localspec.events import Event, Reply
 from localspec.request import Request, Settings
 from localspec.server.protocols import base
-from localspec.server.protocols.base import Json, given
+from localspec.server.protocols.base import Json, Many, given
 from localspec.server.protocols.openai import MOST_CHOICES, Choices, CompletionBody
 
 
 class _Body(CompletionBody):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | Many[StrictInt] | Many[str] | Many[Many[StrictInt]]
     suffix: str | None = None
     logprobs: int | None = None
     echo: bool | None = None

@@ -14,7 +14,7 @@ from localspec.events import Event, Reply, ToolCall
 from localspec.messages import as_messages
 from localspec.request import Request, Settings
 from localspec.server.protocols import base, openai
-from localspec.server.protocols.base import Json, Open, Part, Translation, function, given, text_of
+from localspec.server.protocols.base import Json, Many, Open, Part, Translation, function, given, text_of
 
 # By kind of item: its id's prefix, and the type of its one part.
 _TEXT_ITEMS = {"reasoning": ("rs_", "reasoning_text"), "message": ("msg_", "output_text")}
@@ -23,8 +23,8 @@ _TEXT_ITEMS = {"reasoning": ("rs_", "reasoning_text"), "message": ("msg_", "outp
 class _Item(BaseModel):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[Part] | None = None
-    output: str | list[Part] | None = None
+    content: str | Many[Part] | None = None
+    output: str | Many[Part] | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: str | Json | None = None
@@ -44,11 +44,11 @@ class _Reasoning(BaseModel):
 
 
 class _Body(Open):
-    input: str | list[_Item]
+    input: str | Many[_Item]
     instructions: str | None = None
     stream: bool | None = None
     max_output_tokens: int | None = None
-    tools: list[Json] | None = None
+    tools: Many[Json] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     text: _Text | None = None
@@ -172,10 +172,11 @@ def _messages(body: _Body) -> list[Json]:
             turns.append({"role": "tool", "content": text_of(item.output), "tool_call_id": item.call_id})
         elif item.type in ("message", "function_call", "reasoning"):
             if not turns or turns[-1]["role"] != "assistant":
-                turns.append({"role": "assistant", "content": "", "tool_calls": []})
+                turns.append({"role": "assistant", "content": [], "tool_calls": []})
             _add_to_turn(turns[-1], item)
         elif item.type == "item_reference":
             raise InvalidInputError("This server stores no items. Send them whole, as with store set to false.")
+    turns = [turn | {"content": "".join(turn["content"])} if turn["role"] == "assistant" else turn for turn in turns]
     instructions = "\n\n".join(filter(None, system))
     return [{"role": "system", "content": instructions}, *turns] if instructions else turns
 
@@ -184,7 +185,7 @@ def _add_to_turn(turn: Json, item: _Item) -> None:
     if item.type == "function_call":
         turn["tool_calls"].append({"id": item.call_id, **function(item.name, arguments=item.arguments)})
     elif item.type == "message":
-        turn["content"] += text_of(item.content)
+        turn["content"].append(text_of(item.content))
     elif isinstance(item.content, list):
         turn["reasoning_content"] = "\n".join(part.text for part in item.content)
 

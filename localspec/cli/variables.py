@@ -1,0 +1,36 @@
+"""The LOCALSPEC_* variables, which stand in for options that are not given."""
+
+from collections.abc import Iterable
+
+import click
+from click.core import ParameterSource
+
+_FOR_MODELS = (
+    *("model", "draft", "kernel", "threads", "ctx_size", "cache_type", "gpu_layers", "draft_gpu_layers", "rpc"),
+    *("max_ram", "max_vram", "temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "draft_tokens", "system"),
+)
+_BY_COMMAND = {
+    "serve": (*_FOR_MODELS, "host", "port", "parallel", "api_key", "idle_unload"),
+    # A draft would turn ranking into measuring.
+    "pair": tuple(name for name in _FOR_MODELS if name != "draft"),
+    # The server's address must not open a worker, which has no key, to the network.
+    "worker": ("threads",),
+}
+
+
+def add_variables(commands: Iterable[click.Command]) -> None:
+    for command in commands:
+        for parameter in command.params:
+            if parameter.name in _BY_COMMAND.get(command.name or "", _FOR_MODELS):
+                parameter.envvar = f"LOCALSPEC_{parameter.name}".upper()
+                if isinstance(parameter, click.Option):
+                    parameter.show_envvar = True
+
+
+def is_from_a_variable(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.ENVIRONMENT
+
+
+def as_given(name: str) -> str:
+    """For messages: the variable or the flag that the value came from."""
+    return f"LOCALSPEC_{name.upper()}" if is_from_a_variable(name) else f"--{name.replace('_', '-')}"
