@@ -7,13 +7,13 @@ from typing import Any
 import click
 
 from localspec.cli.measuring import give_out, measure_model, measuring_options
-from localspec.cli.model_options import model_options, split_options
+from localspec.cli.model_options import MODEL_HELP, model_options, split_options
 from localspec.measure.prompts import Prompt
 
 _NOT_LOSSLESS = 3
 
 
-@click.command()
+@click.command(epilog=MODEL_HELP)
 @click.option(
     "--samples",
     type=click.IntRange(1, 10**6),
@@ -25,10 +25,7 @@ _NOT_LOSSLESS = 3
 @measuring_options
 @model_options
 def audit(samples: int, prompts: list[Prompt], report: Path | None, as_json: bool, **values: Any) -> None:
-    """Test whether these options leave the model's output alone. Exits with 0 if so, and 3 if not.
-
-    MODEL is a .gguf file, a name from `list`, or org/repo[:QUANT]; without it, SmolLM2-1.7B and its draft are used.
-    """
+    """Test whether these options leave the model's output alone. Exits with 0 if so, and 3 if not."""
     options, settings = split_options(values)
 
     from localspec.measure.audit import audit

@@ -6,14 +6,14 @@ from typing import Any
 import click
 
 from localspec.cli.measuring import give_out, measure_model, measuring_options
-from localspec.cli.model_options import model_options, split_options
+from localspec.cli.model_options import MODEL_HELP, model_options, split_options
 from localspec.cli.variables import is_from_a_variable
 from localspec.measure.prompts import Prompt
 
 _LONGEST_SECONDS = 86_400
 
 
-@click.command()
+@click.command(epilog=MODEL_HELP)
 @click.option(
     "--sweep",
     type=click.Choice(["temperature", "accept"], case_sensitive=False),
@@ -42,7 +42,6 @@ def bench(
 ) -> None:
     """Measure plain against speculative speed on this machine.
 
-    MODEL is a .gguf file, a name from `list`, or org/repo[:QUANT]; without it, SmolLM2-1.7B and its draft are used.
     Replies have 64 tokens unless --max-tokens is given.
     """
     options, settings = split_options(values)

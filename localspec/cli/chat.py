@@ -14,7 +14,7 @@ from localspec import files, wire
 from localspec.api import Model
 from localspec.checks import check_json_size, checked_object
 from localspec.cli.conversation import Conversation
-from localspec.cli.model_options import announce, file_option, model_options, split_options
+from localspec.cli.model_options import MODEL_HELP, announce, file_option, model_options, split_options
 from localspec.errors import InvalidInputError
 from localspec.terminal import waiting
 
@@ -37,7 +37,7 @@ def _schema(context: click.Context, option: click.Parameter, name: str | None) -
     return checked_object(name, schema)
 
 
-@click.command()
+@click.command(epilog=MODEL_HELP)
 @click.option("-p", "--prompt", metavar="TEXT", help="Answer this once and exit. Piped input is put after it.")
 @click.option("--system", metavar="TEXT", help="The system message.")
 @click.option("--json", "as_json", is_flag=True, help="Print one object: text, finish_reason, usage and timings.")
@@ -47,10 +47,7 @@ def _schema(context: click.Context, option: click.Parameter, name: str | None) -
 @file_option("--grammar", "A GBNF grammar that the answer must follow.", callback=_text)
 @model_options
 def chat(prompt: str | None, system: str | None, as_json: bool, show_drafts: bool, **values: Any) -> None:
-    """Chat with a model, or answer one prompt.
-
-    MODEL is a .gguf file, a name from `list`, or org/repo[:QUANT]; without it, SmolLM2-1.7B and its draft are used.
-    """
+    """Chat with a model, or answer one prompt."""
     options, settings = split_options(values)
     question = _question(prompt)
     if as_json and question is None:

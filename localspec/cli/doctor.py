@@ -7,19 +7,16 @@ from typing import Any
 import click
 
 from localspec.api import Model
-from localspec.cli.model_options import loading_options, split_options
+from localspec.cli.model_options import MODEL_HELP, loading_options, split_options
 from localspec.files import size_text
 from localspec.terminal import printable
 
 
-@click.command()
+@click.command(epilog=MODEL_HELP)
 @click.option("--json", "as_json", is_flag=True, help="Print one object.")
 @loading_options
 def doctor(as_json: bool, **values: Any) -> None:
-    """Say where a model runs, on which kernels, and whether its text is sure to be plain decoding's.
-
-    MODEL is a .gguf file, a name from `list`, or org/repo[:QUANT]; without it, SmolLM2-1.7B and its draft are used.
-    """
+    """Say where a model runs, on which kernels, and whether its text is sure to be plain decoding's."""
     options, settings = split_options(values)
 
     from localspec.backend import devices, fit

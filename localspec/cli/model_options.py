@@ -14,6 +14,10 @@ from localspec.options import CACHE_TYPES, KERNELS, LARGEST_DEFAULT_CONTEXT, Loa
 from localspec.request import DraftTokens, Settings
 from localspec.terminal import printable
 
+MODEL_HELP = (
+    "MODEL is a .gguf file, a name from `list`, or org/repo[:QUANT]. Without it, LOCALSPEC_MODEL is used, or else "
+    "SmolLM2-1.7B and its draft."
+)
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
@@ -58,12 +62,14 @@ _LOADING_OPTIONS = (
         help="Our CPU kernels: avx512, avxvnni, avx2 or neon. A named one that cannot run is an error. off runs "
         "llama.cpp's own.",
     ),
-    click.option("--threads", type=int, metavar="N", help="Default: the physical cores that the process may use."),
+    click.option(
+        "--threads", type=int, metavar="N", help="Up to 512. Default: the physical cores that the process may use."
+    ),
     click.option(
         "--ctx-size",
         type=int,
         metavar="N",
-        help=f"Tokens of prompt and reply. Default: the trained context, at most {LARGEST_DEFAULT_CONTEXT:,}, "
+        help=f"Tokens of prompt and reply, from 16. Default: the trained context, at most {LARGEST_DEFAULT_CONTEXT:,}, "
         "or less to fit in memory.",
     ),
     click.option(

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from localspec.cli.model_options import announce, model_options, split_options
+from localspec.cli.model_options import MODEL_HELP, announce, model_options, split_options
 from localspec.cli.variables import as_given, is_from_a_variable
 from localspec.options import ServerOptions
 
@@ -31,23 +31,32 @@ def _llama_server_options(command: Any) -> Any:
     return click.option("--jinja", "--metrics", is_flag=True, hidden=True, expose_value=False)(command)
 
 
-@click.command()
+@click.command(epilog=MODEL_HELP)
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="H", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, metavar="P", help="0 for any.")
 @click.option(
     "--parallel", type=int, default=4, show_default=True, metavar="N", help="Requests verified together, up to 64."
 )
 @click.option("--api-key", metavar="K", help="Require this key, as a bearer token or in x-api-key.")
-@click.option("--allow-host", multiple=True, metavar="NAME", help="Answer to this public host name too. Repeatable.")
-@click.option("--allow-origin", multiple=True, metavar="URL", help="Let pages from this origin call it. Repeatable.")
-@click.option("--idle-unload", type=float, metavar="MINUTES", help="Free the memory after this long without requests.")
+@click.option(
+    "--allow-host", multiple=True, metavar="NAME", help="Answer to this public host name too; * for any. Repeatable."
+)
+@click.option(
+    "--allow-origin", multiple=True, metavar="URL", help="Let pages from this origin call it; * for any. Repeatable."
+)
+@click.option(
+    "--idle-unload",
+    type=float,
+    metavar="MINUTES",
+    help="Free the memory after this long without requests. The next one waits while the model loads.",
+)
 @click.option(
     "--ping-interval",
     type=float,
     default=15,
     show_default=True,
     metavar="SECONDS",
-    help="Keep a silent stream open with comments; 0 for none.",
+    help="Keep a silent stream open with comments; 0 for a client that cannot skip them.",
 )
 @model_options
 @_llama_server_options
@@ -63,9 +72,8 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's, Anthropic's and Ollama's APIs.
 
-    MODEL is a .gguf file, a name from `list`, or org/repo[:QUANT]; without it, SmolLM2-1.7B and its draft are used.
-    The sampling options are defaults, which a request can override. llama-server's -m, -md, -c, -ngl, -ngld, -t and
-    -np are taken too.
+    The sampling options are defaults, which a request can override. llama-server's -m, -md, -c, -ngl, -ngld, -t,
+    -np and --temp are taken too, and its --jinja and --metrics are always on.
     """
     options, settings = split_options({**_without_aliases(values), "spare_sequences": _SPARE_SEQUENCES})
     if api_key is not None and not api_key.strip():
