@@ -36,6 +36,7 @@ def prepare(*, dev: bool = False) -> None:
         _say("Setting up .venv.")
         _run([sys.executable, "-m", "venv", "--clear", str(VENV)], "Python's venv module (Debian: python3-venv)")
         _install_llama_cpp()
+        _say("Installing localspec and building its kernels, which takes about a minute.")
     else:
         _say("Updating .venv, which takes about a minute.")
     _run([*_PIP, "install", "--editable", ".[plots,dev]" if dev else ".[plots]"], "the network and free disk space")

@@ -30,6 +30,12 @@ _SAMPLES = (
 )
 
 
+def original_tokenizer(description: str) -> Any:
+    """From version 1, which needs Python 3.11, a tokenizer must be compiled before it encodes."""
+    tokenizer = Tokenizer.from_str(description)
+    return getattr(tokenizer, "compile", lambda: tokenizer)()
+
+
 class ConvertedTokenizer:
     def __init__(self, sources: Mapping[str, Path], config: dict[str, Any], scratch: Path) -> None:
         text = files.read_text(sources["tokenizer.json"])
@@ -50,7 +56,7 @@ class ConvertedTokenizer:
         self._merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in model["merges"]]
         self._tokens = self._token_table(model["vocab"], description.get("added_tokens", []))
 
-        original = Tokenizer.from_str(text).compile()
+        original = original_tokenizer(text)
         expected = [original.encode(sample, add_special_tokens=False).ids for sample in _SAMPLES]
         self._adds_bos = original.encode("a").ids[:1] == [self._special_id("bos")]
         for variant in ("space", "no space") if self._is_sentencepiece else _SPLITTERS:

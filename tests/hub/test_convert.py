@@ -4,11 +4,11 @@ import json
 import gguf
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
 
 import localspec
 from localspec.backend.native import llama
 from localspec.hub.convert import convert
+from localspec.hub.convert_tokenizer import original_tokenizer
 from localspec.hub.pull import cached_checkpoint
 from tests.support.contexts import all_logits, open_context
 
@@ -27,7 +27,7 @@ def tensors(path):
 
 
 def test_the_model_tokenizes_as_the_original_and_answers(checkpoint, unquantized):
-    original = Tokenizer.from_file(str(checkpoint["tokenizer.json"])).compile()
+    original = original_tokenizer(checkpoint["tokenizer.json"].read_text(encoding="utf-8"))
     with localspec.load(unquantized, ctx_size=256) as model:
         assert [model._engine.prompter.tokenize(text) for text in TEXTS] == [
             original.encode(text).ids for text in TEXTS
@@ -71,7 +71,7 @@ def test_a_sentencepiece_tokenizer(checkpoint, tmp_path):
     parts = {"normalizer": {"type": "Sequence", "normalizers": spaces}, "pre_tokenizer": None, "decoder": None}
     sources = edited(checkpoint, tmp_path, "tokenizer.json", model=model, added_tokens=[], post_processor=None, **parts)
     convert(sources, tmp_path / "out.gguf", "Q8_0", "test")
-    original = Tokenizer.from_file(str(sources["tokenizer.json"])).compile()
+    original = original_tokenizer(sources["tokenizer.json"].read_text(encoding="utf-8"))
     with localspec.load(tmp_path / "out.gguf", ctx_size=256, draft=None) as loaded:
         assert loaded._engine.prompter.tokenize("low world Hello é") == original.encode("low world Hello é").ids
 
@@ -88,7 +88,9 @@ def test_llama_3_rope_scaling_slows_only_the_slow_rotations(checkpoint, tmp_path
 
 
 def test_gpt2_tokenizes_as_the_original_and_predicts_english(distilgpt2):
-    original = Tokenizer.from_file(str(cached_checkpoint("distilbert/distilgpt2")["tokenizer.json"])).compile()
+    original = original_tokenizer(
+        cached_checkpoint("distilbert/distilgpt2")["tokenizer.json"].read_text(encoding="utf-8")
+    )
     with open_context(distilgpt2) as context:
         tokenize = context.weights.vocabulary.tokenize
         assert [tokenize(text) for text in TEXTS] == [original.encode(text).ids for text in TEXTS]
