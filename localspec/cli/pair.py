@@ -50,6 +50,8 @@ def _rank(options: LoadOptions, as_json: bool) -> None:
     print_table(["DRAFT", "WHERE", "SIZE", "VERDICT"], rows)
     if all(candidate.why_unfit for candidate in ranked):
         click.echo("No draft suits this model, so it runs on lookup alone.", err=True)
+    elif not ranked[0].speed_up:
+        click.echo("To measure one on this machine, run this again with its name at the end.", err=True)
 
 
 def _verdict(candidate: "Candidate") -> str:

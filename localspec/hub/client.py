@@ -145,7 +145,7 @@ def _hub_errors(repository: str) -> Iterator[None]:
         if isinstance(error, LocalspecError) or files.is_disk_full(error):
             raise
         if status := getattr(getattr(error, "response", None), "status_code", None):
-            way_out = "Check HF_TOKEN and any proxy" if status in (401, 403) else "Try again later"
+            way_out = "Check the name, HF_TOKEN and any proxy" if status in (401, 403) else "Try again later"
             raise RefusedError(f"The hub refused {repository} (HTTP {status}). {way_out}.") from error
         why = str(error).partition("\n")[0][:200] or type(error).__name__
         raise _ConnectionError(
