@@ -31,7 +31,7 @@ class Planner:
         self._recent_seconds = self._recent_tokens = 0.0
         self._token_seconds = target.seconds(1, 0)
         self._model_seconds = 0.0
-        self._probing_seconds = 0.0  # that may be spent
+        self._probing_seconds = 0.0  # saved up since the model last guessed
 
     def chance(self, guess: Guess) -> float:
         """That the guess is accepted, if all before it are."""
@@ -73,6 +73,7 @@ class Planner:
 
     def note_model_guess(self, guess: Guess) -> None:
         self._model_chances.append(self.chance(guess))
+        self._probing_seconds = 0
 
     def note_round(self, draft: Draft, committed: Sequence[int], context: int, width: int, jobs: int) -> None:
         """Scores every guess whose true token is now known, and updates the pace. `jobs` shared a batch of `width`."""
