@@ -303,7 +303,7 @@ def test_23_a_second_turn_reads_only_what_is_new_even_after_other_requests(tmp_p
             backend = getattr(model._engine, name)
             backend.evaluate = partial(counted, read, name, backend.evaluate)
         messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "more"}]
-        assert model.chat(messages, max_tokens=2).usage.cached_tokens >= first.usage.prompt_tokens > 4000
+        assert model.chat(messages, max_tokens=4).usage.cached_tokens >= first.usage.prompt_tokens > 4000
         assert 0 < read["target"] < 60
         assert 0 < read["draft"] < 60
 

@@ -19,7 +19,7 @@ def script(name, *arguments):
 @needs_kernels
 def test_divergence_from_bf16_is_within_five_percent_of_stocks(checkpoint, monkeypatch):
     monkeypatch.setenv("LOCALSPEC_HOME", str(REAL_HOME))
-    result = json.loads(script("divergence.py", "smollm2-135m-q4", "--texts", "4").stdout)
+    result = json.loads(script("divergence.py", "smollm2-135m-q4", "--texts", "5").stdout)
     assert result["tokens"] >= 2000
     assert 0 < result["ours"] <= 1.05 * result["stock"]
 
