@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import platform
 import signal
 import sys
 import threading
@@ -14,19 +13,10 @@ from pathlib import Path
 from localspec.errors import ModelError
 from localspec.kernels.ggml import Ggml
 
-# How often an OpenMP thread polls before it sleeps: about 0.1 ms, on x86. With libgomp's own 300,000, two threads that
-# a busy machine has put on one core take a hundred times as long as they should. It is read once, as the library loads.
-_SPINS = {"GOMP_SPINCOUNT": "5000"}
-if platform.machine() != "x86_64" or {*_SPINS, "OMP_WAIT_POLICY"} & set(os.environ):
-    _SPINS = {}
-os.environ.update(_SPINS)
 try:
     import llama_cpp as llama
 except (ImportError, OSError, RuntimeError) as error:
     raise ModelError(f"llama.cpp cannot be loaded ({error}). Reinstall llama-cpp-python.") from error
-finally:
-    for _name in _SPINS:
-        del os.environ[_name]
 
 __all__ = ["ggml", "interrupts_deferred", "llama", "logged_errors"]
 

@@ -1,7 +1,4 @@
 import os
-import platform
-import subprocess
-import sys
 
 import psutil
 import pytest
@@ -28,15 +25,3 @@ def test_threads_default_to_the_physical_cores_that_may_be_used(tmp_path, monkey
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16 if logical else 8)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)), raising=False)
     assert devices.default_threads() == expected
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only set on x86")
-@pytest.mark.parametrize(("given", "used"), [({}, "5000"), ({"GOMP_SPINCOUNT": "7"}, "7")])
-def test_openmp_threads_soon_stop_spinning_and_the_environment_is_left_alone(given, used):
-    program = "import os, localspec.backend.native; print(os.environ.get('GOMP_SPINCOUNT'))"
-    environment = os.environ | given | {"OMP_DISPLAY_ENV": "verbose"}
-    result = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
-    if "GOMP_SPINCOUNT" not in result.stderr:
-        pytest.skip("llama.cpp was built without libgomp")
-    assert f"GOMP_SPINCOUNT = '{used}'" in result.stderr
-    assert result.stdout.strip() == str(given.get("GOMP_SPINCOUNT"))
