@@ -48,9 +48,6 @@ class BridgedModel(DraftModel):
         tokens = self._translated(job, ahead)
         return len(tokens) - self._backend.rewind(job.sequence, tokens)
 
-    def read_a_batch(self, job: Job) -> None:
-        self._read_a_batch(job, self._translated(job, ()))
-
     def guess(self, job: Job, ahead: Sequence[int], rival: Guess | None) -> Guess | None:
         text, confidence = self._surplus(job, ahead), 1.0
         if not _is_whole(text):

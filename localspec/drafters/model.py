@@ -31,16 +31,18 @@ class DraftModel:
         return len(job.tokens) + len(ahead) <= self._backend.room(job.sequence)
 
     def unread(self, job: Job, ahead: Sequence[int]) -> int:
-        return len(job.tokens) + len(ahead) - self._backend.rewind(job.sequence, self._known([*job.tokens, *ahead]))
+        return len(job.tokens) + len(ahead) - self._backend.rewind(job.sequence, self._translated(job, ahead))
 
     def read_a_batch(self, job: Job) -> None:
         """Of what it has to catch up on."""
-        self._read_a_batch(job, self._known(job.tokens))
+        tokens = self._translated(job, ())
+        length = min(len(self._backend.held(job.sequence)) + self.batch_size, len(tokens) - 1)
+        self._evaluate(job, tokens, length, rows=0)
 
     def guess(self, job: Job, ahead: Sequence[int], rival: Guess | None) -> Guess | None:
         """`rival` is another drafter's guess, since two that agree are more often right."""
         sampler = job.sampler
-        tokens = self._known([*job.tokens, *ahead])
+        tokens = self._translated(job, ahead)
         logits = self._evaluate(job, tokens, len(tokens), rows=1, guessed=len(ahead))[0, : self._shared_vocabulary]
         logits = sampler.adjusted(logits, ahead)
         token = int(logits.argmax())
@@ -56,10 +58,6 @@ class DraftModel:
         kept = logits.copy() if job.relaxation and job.relaxation.needs_draft_logits else None
         return rated(job, token, confidence, rival)._replace(drawn_from=distribution, logits=kept)
 
-    def _read_a_batch(self, job: Job, tokens: list[int]) -> None:
-        length = min(len(self._backend.held(job.sequence)) + self._backend.batch_size, len(tokens) - 1)
-        self._evaluate(job, tokens, length, rows=0)
-
     def _evaluate(self, job: Job, tokens: list[int], length: int, rows: int, guessed: int = 0) -> Logits:
         """Reads `tokens` up to `length`. The last `guessed` of them are not committed."""
         backend, settled = self._backend, len(tokens) - guessed
@@ -74,7 +72,9 @@ class DraftModel:
             first = end
         return logits
 
-    def _known(self, tokens: list[int]) -> list[int]:
+    def _translated(self, job: Job, ahead: Sequence[int]) -> list[int]:
+        """The job's tokens and those ahead, as this model reads them."""
+        tokens = [*job.tokens, *ahead]
         return [token if token < self._shared_vocabulary else 0 for token in tokens] if self._is_shorter else tokens
 
 
