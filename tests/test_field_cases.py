@@ -109,10 +109,11 @@ def test_03_drafting_from_a_poor_match_all_but_stops(tiny, tmp_path):
 
 
 def test_04_a_named_draft_is_used_or_refused_with_a_reason(smol_360m, smol_135m, tmp_path):
-    # Without lookup, whatever is drafted came from the model. The planner always tries it, however slow it is.
+    # Without lookup, whatever is drafted came from the model. The timings decide when the planner first tries it.
     with localspec.load(smol_360m, draft=smol_135m, lookup=False) as model:
         assert model.info.draft_path == smol_135m
-        assert model.complete("1, 2, 3, 4, 5, 6, 7,", temperature=0, max_tokens=40).timings.drafted > 0
+        replies = (model.complete("1, 2, 3, 4, 5, 6, 7,", temperature=0, max_tokens=40) for _ in range(100))
+        assert any(reply.timings.drafted for reply in replies)
     (tmp_path / "broken.gguf").write_bytes(b"GGUF")
     with pytest.raises(localspec.ModelError, match=r"broken\.gguf is truncated"):
         localspec.load(smol_360m, draft=tmp_path / "broken.gguf")

@@ -73,10 +73,11 @@ class CombinedDrafter:
     ) -> bool:
         planner, context, backlog = job.planner, len(job.tokens), self._backlog
         surplus, unread = planner.model_surplus(reach, width, context, chance_without), model.unread(job, draft.tokens)
-        if surplus <= 0:
+        pays = surplus > 0 and backlog.is_worth_reading(
+            surplus, planner.catching_up_seconds(unread, context), job.remaining
+        )
+        if not pays:
             return width == 1 and not chance_without and planner.should_probe(unread, context)
-        if not backlog.is_worth_reading(surplus, planner.catching_up_seconds(unread, context), job.remaining):
-            return False
         if unread > model.batch_size:
             # One batch a round, so that the stream keeps moving.
             if not draft.tokens:

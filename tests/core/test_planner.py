@@ -49,7 +49,7 @@ class Simulation:
         is_right = LUCK[len(cache)] < self.agreement(len(cache))
         return np.eye(8, dtype=np.float32)[0 if is_right else 1] * 3
 
-    def seconds(self, forced, tokens=1500):
+    def seconds(self, forced, tokens=1500, planner=None):
         self.target = target = self.backend(lambda _: np.eye(8, dtype=np.float32)[0], 1)
         self.draft = self.backend(self.draft_logits, self.draft_share)
         model = DraftModel(self.draft, 8, lambda: self.now)
@@ -62,12 +62,15 @@ class Simulation:
             sampler=Sampler(Settings(temperature=0), [0]),
             rule=RULES["exact"],
             drafter=CombinedDrafter(None, model, forced, lambda _: False),
-            planner=Planner(costs.CostCurve(1, self.slopes), costs.CostCurve(self.draft_share, self.slopes)),
+            planner=planner or self.new_planner(),
             write=self.write,
         )
         while not job.finished:
             run_round(target, [job], lambda: self.now)
         return self.now
+
+    def new_planner(self):
+        return Planner(costs.CostCurve(1, self.slopes), costs.CostCurve(self.draft_share, self.slopes))
 
     def write(self, job, *_):
         if len(job.tokens) == self.prompt + 1:
@@ -93,6 +96,16 @@ def test_a_useless_draft_costs_next_to_nothing(curve, draft_share, agreement):
 def test_it_comes_back_when_the_draft_improves():
     simulation = Simulation("gpu", 0.08, lambda position: 0.9 * (position > 400))
     assert simulation.seconds(None) < 0.65 * simulation.seconds(0)
+
+
+@pytest.mark.parametrize("draft_share", [0.2, 0.3, 0.4, 0.5, 0.6, 1])
+def test_a_draft_that_no_one_reply_would_repay_is_still_tried_in_time(draft_share):
+    simulation = Simulation("gpu", draft_share, lambda _: 1, prompt=60)
+    planner, widths = simulation.new_planner(), []
+    for _ in range(100):
+        simulation.seconds(None, 8, planner)
+        widths += simulation.draft.widths
+    assert widths
 
 
 def test_it_keeps_to_one_width_where_a_change_is_dear():
