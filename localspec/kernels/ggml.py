@@ -14,6 +14,7 @@ class InitParams(ctypes.Structure):
 _P = c_void_p
 # The result's type, then the arguments'.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "add": (_P, _P, _P, _P),
     "backend_buffer_is_host": (c_bool, _P),
     "backend_dev_backend_reg": (_P, _P),
     "backend_dev_count": (c_size_t,),
@@ -32,19 +33,26 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flash_attn_ext": (_P, _P, _P, _P, _P, _P, c_float, c_float, c_float),
     "flash_attn_ext_add_sinks": (None, _P, _P),
     "free": (None, _P),
+    "geglu_split": (_P, _P, _P, _P),
     "get_data": (_P, _P),
     "get_name": (_P, _P),
     "graph_compute_with_ctx": (c_int, _P, _P, c_int),
+    "graph_n_nodes": (c_int, _P),
+    "graph_node": (_P, _P, c_int),
     "init": (_P, InitParams),
+    "mul": (_P, _P, _P, _P),
     "mul_mat": (_P, _P, _P, _P),
     "mul_mat_id": (_P, _P, _P, _P, _P),
     "new_graph": (_P, _P),
     "new_tensor": (_P, _P, c_int, c_int, _P),
     "op_name": (c_char_p, c_int),
     "quantize_chunk": (c_size_t, c_int, _P, _P, c_int64, c_int64, c_int64, _P),
+    "rms_norm": (_P, _P, _P, c_float),
+    "rope_ext": (_P, _P, _P, _P, _P, *[c_int] * 3, *[c_float] * 6),
     "row_size": (c_size_t, c_int, c_int64),
     "set_name": (_P, _P, c_char_p),
     "set_rows": (_P, _P, _P, _P, _P),
+    "swiglu_split": (_P, _P, _P, _P),
     "threadpool_free": (None, _P),
     "threadpool_new": (_P, _P),
     "threadpool_params_init": (None, _P, c_int),
@@ -70,7 +78,7 @@ class Ggml:
     # ggml does not export how many names there are, so each search stops at the last one that we need.
     @cached_property
     def op_ids(self) -> dict[str, int]:
-        return _ids_up_to("CUSTOM", self.op_name)
+        return _ids_up_to("GLU", self.op_name)
 
     @cached_property
     def type_ids(self) -> dict[str, int]:

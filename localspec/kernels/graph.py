@@ -1,4 +1,4 @@
-"""Runs single ggml operations on NumPy arrays, with or without our kernels."""
+"""Runs small ggml graphs on NumPy arrays, with or without our kernels."""
 
 import ctypes
 import math
@@ -54,13 +54,19 @@ class Graph:
         head_bytes = self.ggml.row_size(self.ggml.type_ids[type_name], head_size)
         return int(self.ggml.view_3d(self.context, cache, head_size, size, heads, heads * head_bytes, head_bytes, 0))
 
-    def run(self, node: int, shape: tuple[int, ...], session: Session | None, threads: int = 1) -> NDArray[np.float32]:
+    def build(self, node: int) -> tuple[int, list[int]]:
+        """A ggml graph of the pending writes and all that `node` needs, and its nodes in order."""
         graph = self.ggml.new_graph(self.context)
-        for step in *self._writes, node:
-            self.ggml.build_forward_expand(graph, step)
-            if session:
-                session.library.visit(step, True, session.handle)
+        for result in *self._writes, node:
+            self.ggml.build_forward_expand(graph, result)
         self._writes.clear()
+        return graph, [self.ggml.graph_node(graph, index) for index in range(self.ggml.graph_n_nodes(graph))]
+
+    def run(self, node: int, shape: tuple[int, ...], session: Session | None, threads: int = 1) -> NDArray[np.float32]:
+        graph, nodes = self.build(node)
+        if session:
+            for step in nodes:
+                session.library.visit(step, True, session.handle)
         self.ggml.graph_compute_with_ctx(self.context, graph, threads)
         raw = ctypes.string_at(self.ggml.get_data(node), 4 * math.prod(shape))
         return np.frombuffer(raw, np.float32).reshape(shape)

@@ -12,7 +12,18 @@ from localspec import kernels
 from localspec.kernels.ggml import Ggml
 
 # In the order of `OpIds` in src/ggml_abi.h.
-_OPS = ("NONE", "CUSTOM", "MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT", "SET_ROWS", "VIEW", "RESHAPE", "PERMUTE")
+_OPS: tuple[str, ...] = (
+    "NONE",
+    "CUSTOM",
+    "MUL_MAT",
+    "MUL_MAT_ID",
+    "FLASH_ATTN_EXT",
+    "SET_ROWS",
+    "VIEW",
+    "RESHAPE",
+    "PERMUTE",
+)
+_OPS += ("ADD", "MUL", "RMS_NORM", "ROPE", "GLU")
 
 
 class KernelsUnavailableError(Exception):

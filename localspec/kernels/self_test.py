@@ -1,6 +1,7 @@
 """Checks the kernels against the loaded ggml before a model depends on them."""
 
 import time
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
@@ -16,10 +17,12 @@ _HEADS, _HEAD_SIZE, _CELLS = 2, 64, 32
 
 
 def check(library: Library, isa: str) -> None:
-    """Raises unless every weight type, and attention, give what ggml's own kernels give."""
+    """Raises unless every weight type, attention and the operations between them give what ggml's own kernels give."""
     with Graph(library.ggml) as graph, closing(Session(library, isa, 1)) as session:
-        cases = {name: partial(_product, library, name) for name in library.formats}
+        cases: dict[str, Callable[[Graph, Session | None], NDArray[np.float32]]] = {}
+        cases |= {name: partial(_product, library, name) for name in library.formats}
         cases |= {f"{name} attention": partial(_attention, name) for name in CACHE_TYPES}
+        cases |= {"row operations": _row_operations}
         for name, run in cases.items():
             ours, expected = run(graph, session), run(graph, None)
             if session.left_to_ggml() or not np.abs(ours - expected).max() <= 0.05 * np.abs(expected).max():
@@ -31,6 +34,7 @@ def _product(library: Library, type_name: str, graph: Graph, session: Session | 
     x = graph.floats(random.standard_normal((_TOKENS, _COLUMNS)))
     weights = graph.floats(random.standard_normal((_ROWS, _COLUMNS)), type_name, "test.weight")
     product = ggml.mul_mat(graph.context, weights, x)
+    graph.build(product)
     if not library.abi_matches(library.ids, product, weights, x, ggml.get_data(product), ggml.get_name(product), _ROWS):
         raise KernelsUnavailableError("this llama.cpp lays out its tensors differently; reinstall localspec")
     return graph.run(product, (_TOKENS, _ROWS), session)
@@ -46,6 +50,18 @@ def _attention(cache_type: str, graph: Graph, session: Session | None) -> NDArra
     mask = graph.floats(np.triu(np.full((_TOKENS, _CELLS), -np.inf), _CELLS - _TOKENS), "f16")
     node = graph.ggml.flash_attn_ext(graph.context, queries, keys, values, mask, 0.125, 0, 0)
     return graph.run(node, (_TOKENS, _HEADS, _HEAD_SIZE), session)
+
+
+def _row_operations(graph: Graph, session: Session | None) -> NDArray[np.float32]:
+    """One chain of them all, with options that no other field of the node would pass for."""
+    ggml, context, random, shape = graph.ggml, graph.context, np.random.default_rng(0), (_TOKENS, _HEADS, _HEAD_SIZE)
+    x, y = (graph.floats(random.standard_normal(shape)) for _ in range(2))
+    positions = graph.tensor(np.arange(5, 5 + _TOKENS, dtype=np.int32), "i32", (_TOKENS,))
+    node = ggml.mul(context, ggml.rms_norm(context, ggml.add(context, x, y), 0.5), y)
+    for mode, gate in (0, ggml.swiglu_split), (2, ggml.geglu_split):
+        turned = ggml.rope_ext(context, node, positions, None, _HEAD_SIZE // 2, mode, 99, 50, 0.5, 0, 1.3, 32, 1)
+        node = gate(context, x, turned)
+    return graph.run(node, shape, session)
 
 
 def time_product(library: Library, isa: str | None) -> float:

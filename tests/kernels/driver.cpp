@@ -73,7 +73,12 @@ int main(int, char **arguments) {
         for (Tensor *&node : nodes) localspec_visit(node = tensors.at(number()), true, &session);
         const int threads = static_cast<int>(number());
         if (session.failure || !session.left_to_ggml.empty()) return 3;
-        for (Tensor *node : nodes) compute(node, threads);
+        for (Tensor *node : nodes) {
+            const OpIds &ops = ids.ops;
+            if (!(node->flags & kComputeFlag) || node->op == ops.view || node->op == ops.reshape || node->op == ops.permute) continue;
+            if (node->op != ops.custom) return 3;
+            compute(node, threads);
+        }
         std::fwrite(nodes.back()->data, 1, number(), stdout);
         std::fflush(stdout);
     }

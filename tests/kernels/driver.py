@@ -20,7 +20,8 @@ class Tensor(ctypes.Structure):
         ("buffer", c_void_p),
         ("ne", c_int64 * 4),
         ("nb", c_size_t * 4),
-        ("op_and_params_and_flags", c_int32 * 18),
+        ("op_and_params", c_int32 * 17),
+        ("flags", c_int32),
         ("src", c_void_p * 10),
         ("view_src", c_void_p),
         ("view_offs", c_size_t),
@@ -44,8 +45,7 @@ class DrivenGraph(Graph):
         assert self._driver.returncode == 0
 
     def compute(self, node, shape, threads=1):
-        nodes, size = [*self._writes, node], 4 * math.prod(shape)
-        self._writes.clear()
+        nodes, size = self.build(node)[1], 4 * math.prod(shape)
         tensors = [message for step in nodes for message in self._unsent(step)]
         self._driver.stdin.write(
             b"".join([numbers(len(tensors)), *tensors, numbers(len(nodes), *nodes, threads, size)])

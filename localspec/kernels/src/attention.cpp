@@ -42,11 +42,7 @@ Query query_at(const Tensor *node, int64_t token, int64_t head, Window window) {
     };
 }
 
-void run_attention(Tensor *node, int thread, int threads, void *user) {
-    Session &session = *static_cast<Session *>(user);
-    const Worker worker = {thread, std::min(threads, session.team.size())};
-    if (worker.index >= worker.count || session.failure) return;
-    if (worker.index == 0 && !session.runs_are_spent) session.runs_are_spent = true;
+void run_attention(Session &session, Tensor *node, Worker worker) {
     const auto params = params_of<Params>(node);
     const auto heads_served = static_cast<int>(node->src[0]->ne[2] / params.keys->heads);
     thread_local std::vector<QueryTile> tiles;
@@ -70,20 +66,22 @@ void run_attention(Tensor *node, int thread, int threads, void *user) {
 }
 
 // Gives the node this batch's cells. Layers that share a mask share their runs.
-void prepare(Session &session, Tensor *node, Params params) {
+void prepare(Session &session, Tensor *node) {
+    auto params = params_of<Params>(node);
     if (session.runs_are_spent) session.runs.clear(), session.runs_are_spent = false;
     const auto [entry, is_new] = session.runs.try_emplace(node->src[3]);
     if (is_new) entry->second = find_runs(*params.keys, node->src[3], node->src[5]);
     params.runs = &entry->second;
-    take_over(node, session.ids.ops, run_attention, &session, params);
+    set_params(node, params);
 }
+
+constexpr Operation kAttention = {run_attention, prepare};
 
 }  // namespace
 
 bool take_attention(Session &session, Tensor *node) {
     const Tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3];
-    Options options;
-    std::memcpy(&options, node->op_params, sizeof options);
+    const auto options = options_of<Options>(node);
     if (options.alibi != 0 || session.format_of(q) != Format::F32 || k->ne[2] != v->ne[2] || k->type != v->type) return false;
     // The mask is read before the graph runs, so it must be one of the graph's inputs, which hold only 0 and -inf.
     if (!mask || mask->op != session.ids.ops.none || session.format_of(mask) != Format::F16) return false;
@@ -92,13 +90,8 @@ bool take_attention(Session &session, Tensor *node) {
     if (keys == values || !can_take_cache(keys, k, Cache::Role::Keys) || !can_take_cache(values, v, Cache::Role::Values)) return false;
     take_cache(session, *keys, k, Cache::Role::Keys);
     take_cache(session, *values, v, Cache::Role::Values);
-    prepare(session, node, {nullptr, keys, values, options.scale, options.softcap});
-    return true;
-}
-
-bool refresh_attention(Session &session, Tensor *node) {
-    if (!is_taken_over_by(node, session.ids.ops, run_attention)) return false;
-    prepare(session, node, params_of<Params>(node));
+    set_params(node, Params{nullptr, keys, values, options.scale, options.softcap});
+    add_link(session, node, kAttention);
     return true;
 }
 

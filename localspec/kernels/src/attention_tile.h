@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "cache_layouts.h"
+#include "exponential.h"
 
 namespace localspec {
 namespace {
@@ -47,17 +48,6 @@ template <class V, class Cache> struct Attention {
         }
     }
 
-    // Exact enough for x <= 0. Stops short of denormals, which are slow.
-    static LOCALSPEC_INLINE Floats exp(Floats x) {
-        x = V::max(x, V::splat(-60));
-        const auto powers = V::round(V::mul(x, V::splat(1.44269504f)));
-        const Floats rest = V::mul_sub_from(V::to_floats(powers), V::splat(0.69314718f), x);
-        constexpr float kTaylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
-        Floats sum = V::splat(1 / 720.f);
-        UNROLLED for (int i = 0; i < 6; i++) sum = V::mul_add(sum, rest, V::splat(kTaylor[i]));
-        return V::mul(sum, V::power_of_two(powers));
-    }
-
     // Turns scores into weights, and returns what they must be divided by.
     static float softmax(float *scores, int count, float softcap, float sink) {
         if (softcap != 0)
@@ -68,7 +58,7 @@ template <class V, class Cache> struct Attention {
         const float top = V::max_of(largest);
         Floats total = V::splat(0);
         for (int i = 0; i < count; i += kLanes) {
-            const Floats weights = exp(V::add(V::load(scores + i), V::splat(-top)));
+            const Floats weights = exponential<V>(V::add(V::load(scores + i), V::splat(-top)));
             V::store(scores + i, weights);
             total = V::add(total, weights);
         }

@@ -1,4 +1,6 @@
 // SET_ROWS on a KV cache as a custom operation, and the decision to take a cache over.
+#include <utility>
+
 #include "session.h"
 
 namespace localspec {
@@ -6,14 +8,26 @@ namespace {
 
 const int64_t *cells_of(const Tensor *write) { return reinterpret_cast<const int64_t *>(write->src[1]->data); }
 
-void run_write(Tensor *node, int thread, int threads, void *) {
-    const Cache &cache = *params_of<const Cache *>(node);
+void run_write(Session &, Tensor *node, Worker worker) {
+    const Cache &cache = *params_of<Cache *>(node);
     const auto store = cache.role == Cache::Role::Keys ? cache.kernels->store_key : cache.kernels->store_value;
     const Tensor *rows = node->src[0];
-    for (int64_t head = cache.heads * thread / threads; head < cache.heads * (thread + 1) / threads; head++)
+    for (int64_t head = worker.share_begin(cache.heads, worker.index); head < worker.share_begin(cache.heads, worker.index + 1); head++)
         for (int64_t t = 0; t < rows->ne[1]; t++)
             store(reinterpret_cast<const float *>(rows->data + t * rows->nb[1]) + head * cache.head_size, cache.head(head),
                   static_cast<int>(cells_of(node)[t]));
+}
+
+void note_write(Session &, Tensor *node) {
+    Cache &cache = *params_of<Cache *>(node);
+    for (int64_t t = 0; t < node->src[1]->ne[0]; t++) cache.written_at.at(cells_of(node)[t]) = ++cache.clock;
+}
+
+constexpr Operation kWrite = {run_write, note_write};
+
+void take_write(Session &session, Tensor *node, Cache &cache) {
+    set_params(node, &cache);
+    add_link(session, node, kWrite);
 }
 
 // Whole F32 rows into a whole cache of a covered type, at cells that are known before the graph runs.
@@ -39,8 +53,7 @@ void leave_to_ggml(Session &session, Cache &cache) {
 
 bool visit_cache_write(Session &session, Tensor *node) {
     const OpIds &ops = session.ids.ops;
-    if (node->op != ops.set_rows && !is_taken_over_by(node, ops, run_write)) return false;
-    if (node->view_src->op != ops.none) return false;
+    if (node->op != ops.set_rows || node->view_src->op != ops.none) return false;
     const auto [entry, is_new] = session.caches.try_emplace(node->view_src);
     Cache &cache = entry->second;
     if (!is_plain_write(session, node) || !(is_new || cache.is_ours())) {
@@ -52,9 +65,8 @@ bool visit_cache_write(Session &session, Tensor *node) {
         cache.kernels = session.isa.attention(session.format_of(node));
         cache.written_at.resize(node->ne[1]);
     } else {
-        take_over(node, ops, run_write, &session, &cache);
+        take_write(session, node, cache);
     }
-    for (int64_t t = 0; t < node->src[1]->ne[0]; t++) cache.written_at.at(cells_of(node)[t]) = ++cache.clock;
     return true;
 }
 
@@ -67,7 +79,10 @@ bool can_take_cache(const Cache *cache, const Tensor *view, Cache::Role role) {
 void take_cache(Session &session, Cache &cache, const Tensor *view, Cache::Role role) {
     if (cache.is_ours()) return;
     cache.role = role, cache.head_size = view->ne[0], cache.heads = view->ne[2];
-    take_over(cache.first_write, session.ids.ops, run_write, &session, &cache);
+    // The first write lies behind us, so it is a chain by itself.
+    Chain *open = std::exchange(session.open_chain, nullptr);
+    take_write(session, cache.first_write, cache);
+    session.open_chain = open;
     // llama.cpp cleared all of it. Giving the pages back means that only the context in use takes memory.
     release_pages(cache.data, view->nb[1] * cache.written_at.size());
 }

@@ -1,4 +1,5 @@
 // The C functions that Python calls (library.py), and the callback that llama.cpp calls.
+#include <algorithm>
 #include <exception>
 #include <new>
 
@@ -14,14 +15,15 @@ using namespace localspec;
 
 namespace {
 
-void visit(Session &session, Tensor *node) {
+void offer(Session &session, Tensor *node) {
     const OpIds &ops = session.ids.ops;
-    if (node->op == ops.view || node->op == ops.reshape || node->op == ops.permute) return;
-    if (visit_cache_write(session, node) || refresh_attention(session, node)) return;
+    if (visit_cache_write(session, node)) return;
     if (node->op == ops.flash_attn) {
         if (take_attention(session, node)) return;
         session.left_to_ggml.insert("attention");
-    } else if ((node->op == ops.mul_mat || node->op == ops.mul_mat_id) && !take_product(session, node)) {
+    } else if (node->op != ops.mul_mat && node->op != ops.mul_mat_id) {
+        take_row_operation(session, node);
+    } else if (!take_product(session, node)) {
         session.left_to_ggml.insert(node->src[0]->name);
     }
     for (const Tensor *source : node->src)
@@ -30,9 +32,21 @@ void visit(Session &session, Tensor *node) {
 
 // Beside a GPU we take only the products that the CPU was given, which are those whose results lie in host memory.
 // Caches keep llama.cpp's layout, since the scheduler may copy any of them to the GPU.
-void visit_beside_gpu(Session &session, Tensor *node) {
+void offer_beside_gpu(Session &session, Tensor *node) {
     const OpIds &ops = session.ids.ops;
     if ((node->op == ops.mul_mat || node->op == ops.mul_mat_id) && node->buffer && session.is_host(node->buffer)) take_product(session, node);
+}
+
+// As ggml sees it.
+bool has_work(const OpIds &ops, const Tensor *node) {
+    const bool is_empty = std::find(node->ne, node->ne + 4, 0) != node->ne + 4;
+    return (node->flags & kComputeFlag) && !is_empty && node->op != ops.view && node->op != ops.reshape && node->op != ops.permute;
+}
+
+void visit(Session &session, Tensor *node) {
+    if (!has_work(session.ids.ops, node) || resume_chain(session, node)) return;
+    session.is_host ? offer_beside_gpu(session, node) : offer(session, node);
+    if (!session.open_chain || session.open_chain->back().node != node) session.open_chain = nullptr;
 }
 
 }  // namespace
@@ -42,7 +56,7 @@ EXPORT bool localspec_visit(Tensor *node, bool ask, void *user) {
     if (!ask) return true;
     Session &session = *static_cast<Session *>(user);
     try {
-        session.is_host ? visit_beside_gpu(session, node) : visit(session, node);
+        visit(session, node);
     } catch (const std::bad_alloc &) {
         session.failure = "out of memory";
     } catch (const std::exception &) {
@@ -79,6 +93,6 @@ EXPORT const char *localspec_left_to_ggml(const Session *session, int index) {
 EXPORT bool localspec_abi_matches(const GgmlIds *ids, const Tensor *product, const Tensor *weights, const Tensor *x, const char *data,
                                   const char *name, int64_t rows) {
     return product->op == ids->ops.mul_mat && product->src[0] == weights && product->src[1] == x && !product->src[2] &&
-           !product->view_src && product->data == data && product->name == name && product->ne[0] == rows &&
+           product->flags == kComputeFlag && !product->view_src && product->data == data && product->name == name && product->ne[0] == rows &&
            product->nb[1] == rows * sizeof(float) && product->type == ids->types[static_cast<int>(Format::F32)];
 }

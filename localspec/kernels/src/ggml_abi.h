@@ -23,6 +23,9 @@ struct Tensor {
     char name[64];
 };
 
+// ggml passes over a node without this flag.
+constexpr int32_t kComputeFlag = 16;
+
 using CustomOp = void (*)(Tensor *node, int thread, int threads, void *user);
 
 // What ggml reads from a custom node's op_params.
@@ -34,27 +37,15 @@ struct CustomParams {
 
 // Operation ids move between ggml versions, so the loader looks them up by name.
 struct OpIds {
-    int32_t none, custom, mul_mat, mul_mat_id, flash_attn, set_rows, view, reshape, permute;
+    int32_t none, custom, mul_mat, mul_mat_id, flash_attn, set_rows, view, reshape, permute, add, mul, rms_norm, rope, glu;
 };
 
-// Makes `node` a custom operation. Our own `Params` travel in the rest of op_params.
-template <class Params> void take_over(Tensor *node, const OpIds &ops, CustomOp run, void *user, const Params &params) {
-    static_assert(sizeof(CustomParams) + sizeof(Params) <= sizeof node->op_params);
-    constexpr int kEveryThread = -1;
-    const CustomParams custom = {run, kEveryThread, user};
-    node->op = ops.custom;
-    std::memcpy(node->op_params, &custom, sizeof custom);
-    std::memcpy(reinterpret_cast<char *>(node->op_params) + sizeof custom, &params, sizeof params);
-}
-
-template <class Params> Params params_of(const Tensor *node) {
-    Params params;
-    std::memcpy(&params, reinterpret_cast<const char *>(node->op_params) + sizeof(CustomParams), sizeof params);
-    return params;
-}
-
-inline bool is_taken_over_by(const Tensor *node, const OpIds &ops, CustomOp run) {
-    return node->op == ops.custom && std::memcmp(node->op_params, &run, sizeof run) == 0;
+// A node's op_params, as ggml wrote them.
+template <class Options> Options options_of(const Tensor *node) {
+    static_assert(sizeof(Options) <= sizeof node->op_params);
+    Options options;
+    std::memcpy(&options, node->op_params, sizeof options);
+    return options;
 }
 
 }  // namespace localspec

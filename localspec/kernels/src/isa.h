@@ -75,11 +75,24 @@ struct QuantizedKernels {
     void (*multiply[kMostTileTokens])(const StripeTask &);  // by token count, less one
 };
 
+// x times the sigmoid of (linear * x + cubic * x^3), which is SiLU, or GELU as ggml has it.
+struct Activation {
+    float linear, cubic;
+};
+
+struct RowKernels {
+    using Combine = void (*)(const float *a, const float *b, float *out, int64_t count);
+    Combine add, multiply;
+    void (*normalize)(const float *values, float epsilon, float *out, int64_t count);
+    void (*gate)(const float *gates, const float *values, Activation activation, float *out, int64_t count);
+};
+
 struct Isa {
     int stripe_rows, tile_tokens;
     QuantizedKernels quantized[kQuantizedFormats];
     void (*multiply_floats[kFormats - kQuantizedFormats])(const FloatTask &);
     AttentionKernels f16_attention, q8_attention;
+    RowKernels rows;
 
     // Null for a type of cache that is not covered.
     const AttentionKernels *attention(Format cache) const {

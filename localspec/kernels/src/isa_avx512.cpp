@@ -20,6 +20,7 @@ struct Avx512 : X86 {
     static LOCALSPEC_INLINE void store_f16(void *p, Floats x) { _mm256_storeu_si256(static_cast<__m256i *>(p), _mm512_cvtps_ph(x, 0)); }
     static LOCALSPEC_INLINE Floats add(Floats a, Floats b) { return _mm512_add_ps(a, b); }
     static LOCALSPEC_INLINE Floats mul(Floats a, Floats b) { return _mm512_mul_ps(a, b); }
+    static LOCALSPEC_INLINE Floats divide(Floats a, Floats b) { return _mm512_div_ps(a, b); }
     static LOCALSPEC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
     static LOCALSPEC_INLINE Floats mul_sub_from(Floats a, Floats b, Floats c) { return _mm512_fnmadd_ps(a, b, c); }
     static LOCALSPEC_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }

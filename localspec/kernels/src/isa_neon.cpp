@@ -44,6 +44,7 @@ struct Neon {
     static LOCALSPEC_INLINE Floats mul(Floats a, Floats b) { return vmulq_f32(a, b); }
     static LOCALSPEC_INLINE Ints add_ints(Ints a, Ints b) { return vaddq_s32(a, b); }
     static LOCALSPEC_INLINE Ints mul_ints(Ints a, Ints b) { return vmulq_s32(a, b); }
+    static LOCALSPEC_INLINE Floats divide(Floats a, Floats b) { return vdivq_f32(a, b); }
     static LOCALSPEC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
     static LOCALSPEC_INLINE Floats mul_sub_from(Floats a, Floats b, Floats c) { return vfmsq_f32(c, a, b); }
     static LOCALSPEC_INLINE Floats max(Floats a, Floats b) { return vmaxq_f32(a, b); }

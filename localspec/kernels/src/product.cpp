@@ -154,16 +154,15 @@ void multiply_floats(Session &session, const Tensor *weights, Format format, con
     });
 }
 
-void run_product(Tensor *node, int thread, int threads, void *user) {
-    Session &session = *static_cast<Session *>(user);
-    const Worker worker = {thread, std::min(threads, session.team.size())};
-    if (worker.index >= worker.count) return;
+void run_product(Session &session, Tensor *node, Worker worker) {
     const auto params = params_of<Params>(node);
     thread_local Batch batch;
     batch.read(node);
     if (params.matrix) QuantizedProduct(session, node->src[0], params, batch, worker).run();
     else multiply_floats(session, node->src[0], params.format, batch, worker);
 }
+
+constexpr Operation kProduct = {run_product};
 
 // Only a model's own weights may be repacked: anything else can change between batches.
 bool is_model_weight(const Session &session, const Tensor *tensor) {
@@ -204,7 +203,8 @@ bool take_product(Session &session, Tensor *node) {
     } else if (weights->ne[0] % kWidestVector != 0) {
         return false;
     }
-    take_over(node, session.ids.ops, run_product, &session, params);
+    set_params(node, params);
+    add_link(session, node, kProduct);
     return true;
 }
 

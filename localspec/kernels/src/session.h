@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cache.h"
+#include "chain.h"
 #include "ggml_abi.h"
 #include "isa.h"
 #include "pages.h"
@@ -49,6 +50,9 @@ struct Session {
     // Set when some of the graph runs on a GPU: ggml_backend_buffer_is_host.
     bool (*is_host)(void *buffer) = nullptr;
 
+    std::unordered_map<const Tensor *, Chain> chains;  // by their first node
+    Chain *open_chain = nullptr;                       // the one that the next node may join
+
     Arena arena;
     std::unordered_map<const char *, Matrix> matrices;  // by the address of the file's copy
     std::vector<uint8_t> shared_inputs;
@@ -64,8 +68,7 @@ struct Session {
 // Each takes the node over if it can, and says whether it did.
 bool take_product(Session &session, Tensor *node);
 bool take_attention(Session &session, Tensor *node);
-// A reused graph keeps its custom nodes, but attention needs each batch's own cells.
-bool refresh_attention(Session &session, Tensor *node);
+bool take_row_operation(Session &session, Tensor *node);
 
 // False if the node is not a write to a cache.
 bool visit_cache_write(Session &session, Tensor *node);

@@ -1,4 +1,4 @@
-// How the threads of one operation share its work. ggml runs a barrier between operations.
+// How the threads of one operation share its work. chain.cpp waits between operations.
 #pragma once
 
 #include <algorithm>
@@ -47,17 +47,17 @@ public:
     }
 
     void wait(Worker worker) {
-        const int64_t round = round_.value.load(std::memory_order_acquire);
-        if (arrived_.value.fetch_add(1, std::memory_order_acq_rel) + 1 == worker.count) {
-            arrived_.value.store(0, std::memory_order_relaxed);
-            round_.value.store(round + 1, std::memory_order_release);
-        }
-        for (int spins = 0; round_.value.load(std::memory_order_acquire) == round; spins++)
+        // One word counts the arrivals and, above them, the waits that have ended, so one cache line moves.
+        std::atomic<int64_t> &state = waits_.value;
+        const int64_t before = state.fetch_add(1, std::memory_order_acq_rel);
+        if (before % kEnded + 1 == worker.count) return state.store(before + 1 - worker.count + kEnded, std::memory_order_release);
+        for (int64_t spins = 0; state.load(std::memory_order_acquire) / kEnded == before / kEnded; spins++)
             if (spins > kSpinsBeforeYield) std::this_thread::yield();
     }
 
 private:
     static constexpr int kSpinsBeforeYield = 20000;
+    static constexpr int64_t kEnded = 1 << 16;
     struct alignas(128) Counter {
         std::atomic<int64_t> value{0};
     };
@@ -72,7 +72,7 @@ private:
         }
     };
     std::vector<Member> members_;
-    Counter arrived_, round_;
+    Counter waits_;
 };
 
 }  // namespace localspec

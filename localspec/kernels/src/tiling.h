@@ -7,6 +7,7 @@
 #include "attention_tile.h"
 #include "float_tile.h"
 #include "quantized_tile.h"
+#include "row_tile.h"
 
 namespace localspec {
 namespace {
@@ -21,6 +22,7 @@ template <class V, int... F> constexpr Isa make_isa(std::integer_sequence<int, F
         {Unquantized<V, Format::F32>::multiply, Unquantized<V, Format::F16>::multiply, Unquantized<V, Format::BF16>::multiply},
         Attention<V, HalfCache<V>>::kernels(widths),
         Attention<V, ByteCache<V>>::kernels(widths),
+        {Rows<V>::add, Rows<V>::multiply, Rows<V>::normalize, Rows<V>::gate},
     };
 }
 

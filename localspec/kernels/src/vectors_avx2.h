@@ -22,6 +22,7 @@ struct Vectors256 : X86 {
     static LOCALSPEC_INLINE void store_f16(void *p, Floats x) { _mm_storeu_si128(static_cast<__m128i *>(p), _mm256_cvtps_ph(x, 0)); }
     static LOCALSPEC_INLINE Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
     static LOCALSPEC_INLINE Floats mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
+    static LOCALSPEC_INLINE Floats divide(Floats a, Floats b) { return _mm256_div_ps(a, b); }
     static LOCALSPEC_INLINE Floats mul_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
     static LOCALSPEC_INLINE Floats mul_sub_from(Floats a, Floats b, Floats c) { return _mm256_fnmadd_ps(a, b, c); }
     static LOCALSPEC_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }

@@ -1,0 +1,23 @@
+// e to the x, a vector at a time.
+#pragma once
+
+#include "inline.h"
+
+namespace localspec {
+namespace {
+
+constexpr float kLargestExponent = 60;
+
+// For x up to `kLargestExponent`. It stops as far below zero, short of denormals, which are slow.
+template <class V> LOCALSPEC_INLINE typename V::Floats exponential(typename V::Floats x) {
+    x = V::max(x, V::splat(-kLargestExponent));
+    const auto powers = V::round(V::mul(x, V::splat(1.44269504f)));
+    const auto rest = V::mul_sub_from(V::to_floats(powers), V::splat(0.69314718f), x);
+    constexpr float kTaylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    auto sum = V::splat(1 / 720.f);
+    UNROLLED for (int i = 0; i < 6; i++) sum = V::mul_add(sum, rest, V::splat(kTaylor[i]));
+    return V::mul(sum, V::power_of_two(powers));
+}
+
+}  // namespace
+}  // namespace localspec
