@@ -49,6 +49,7 @@ class Context:
         params.no_perf = True
         if isa:
             devices.remove_blas()
+            kernel_library().zero_lazily(ggml.backend_cpu_buffer_type())
             self._session = Session(kernel_library(), isa, threads.size, weights_are_mapped=True)
             if offload:
                 self._session.share_with_gpu()

@@ -16,6 +16,7 @@ _P = c_void_p
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "add": (_P, _P, _P, _P),
     "backend_buffer_is_host": (c_bool, _P),
+    "backend_cpu_buffer_type": (_P,),
     "backend_dev_backend_reg": (_P, _P),
     "backend_dev_count": (c_size_t,),
     "backend_dev_description": (c_char_p, _P),

@@ -55,6 +55,7 @@ class Library:
         self.can_run = bind("can_run", c_bool, c_char_p)
         self.open = bind("open", c_void_p, c_char_p, c_void_p, c_int, c_bool)
         self.share_with_gpu = bind("share_with_gpu", None, c_void_p, c_void_p)
+        self.zero_lazily = bind("zero_lazily", None, c_void_p)
         self.repacked_matrices = bind("repacked_matrices", c_int, c_void_p)
         self.close = bind("close", None, c_void_p)
         self.failure = bind("failure", c_char_p, c_void_p)

@@ -64,8 +64,10 @@ def count_passes(context, monkeypatch):
     llama, polls, passes = context_module.llama, [], []
     context.callback = llama.ggml_abort_callback(lambda _: polls.append(1) or False)
     llama.llama_set_abort_callback(context._handle, context.callback, None)
-    context.evaluate([Feed(0, [5], 1)])
-    context.rewind(0, ())
+    for tokens in [5, 6], [5]:  # a context's first graph has more nodes to run than later ones
+        polls.clear()
+        context.evaluate([Feed(0, tokens, 1)])
+        context.rewind(0, ())
     one_pass, evaluate = len(polls), context.evaluate
 
     def counted(feeds):

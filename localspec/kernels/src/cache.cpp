@@ -83,7 +83,7 @@ void take_cache(Session &session, Cache &cache, const Tensor *view, Cache::Role 
     Chain *open = std::exchange(session.open_chain, nullptr);
     take_write(session, cache.first_write, cache);
     session.open_chain = open;
-    // llama.cpp cleared all of it. Giving the pages back means that only the context in use takes memory.
+    // llama.cpp may have cleared all of it (buffers.cpp). Giving the pages back means that only the context in use takes memory.
     release_pages(cache.data, view->nb[1] * cache.written_at.size());
 }
 

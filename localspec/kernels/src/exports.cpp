@@ -3,6 +3,7 @@
 #include <exception>
 #include <new>
 
+#include "buffers.h"
 #include "session.h"
 
 #ifdef _WIN32
@@ -76,6 +77,8 @@ EXPORT Session *localspec_open(const char *name, const GgmlIds *ids, int threads
 }
 
 EXPORT void localspec_share_with_gpu(Session *session, bool (*is_host)(void *)) { session->is_host = is_host; }
+
+EXPORT void localspec_zero_lazily(BufferType *type) { zero_lazily(type); }
 
 EXPORT int localspec_repacked_matrices(const Session *session) { return static_cast<int>(session->matrices.size()); }
 
