@@ -9,7 +9,7 @@ namespace {
 
 template <class V, Format F> struct Unquantized {
     using Floats = typename V::Floats;
-    static constexpr int kBytes = layout_of(F).file_bytes, kMostTokens = kBytes == 4 ? 6 : 4;
+    static constexpr int kBytes = layout_of(F).file_bytes, kMostTokens = kBytes == 4 ? 6 : 4, kBestTokens = kBytes == 4 ? 4 : 3;
 
     static LOCALSPEC_INLINE Floats load(const char *weights) {
         if constexpr (F == Format::F16) return V::load_f16(weights);
@@ -27,8 +27,10 @@ template <class V, Format F> struct Unquantized {
             UNROLLED for (int r = 0; r < Rows; r++) sums[r][t] = V::splat(0);
         }
         for (int64_t c = 0; c < task.columns; c += V::kLanes) {
+            // Near its end, a row fetches the start of the one that takes its place in the next tile.
+            const size_t ahead = kPrefetchBytes + (static_cast<size_t>(c * kBytes + kPrefetchBytes) < row_bytes ? 0 : (Rows - 1) * row_bytes);
             UNROLLED for (int r = 0; r < Rows; r++) {
-                V::prefetch(reinterpret_cast<uintptr_t>(weights + r * row_bytes + c * kBytes) + kPrefetchBytes);
+                V::prefetch(reinterpret_cast<uintptr_t>(weights + r * row_bytes + c * kBytes) + ahead);
                 const Floats w = load(weights + r * row_bytes + c * kBytes);
                 UNROLLED for (int t = 0; t < N; t++) sums[r][t] = V::mul_add(w, V::load(inputs[t] + c), sums[r][t]);
             }
@@ -44,10 +46,10 @@ template <class V, Format F> struct Unquantized {
         for (; row < task.end_row; row++) tile<1, N>(task, row, token);
     }
 
-    // A few tokens take one pass, which memory limits. Many take the tile with the fewest loads to a product.
+    // A few tokens take one pass, which memory limits. Many take the tile that loads and converts the least.
     static void multiply(const FloatTask &task) {
         int token = 0;
-        for (; task.tokens - token > kMostTokens; token += 3) all_rows<3>(task, token);
+        for (; task.tokens - token > kMostTokens; token += kBestTokens) all_rows<kBestTokens>(task, token);
         unroll<kMostTokens>([&](auto less_one) LOCALSPEC_LAMBDA {
             if (task.tokens - token == less_one + 1) all_rows<decltype(less_one)::value + 1>(task, token);
         });

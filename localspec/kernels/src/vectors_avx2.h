@@ -16,7 +16,8 @@ struct Vectors256 : X86 {
     static LOCALSPEC_INLINE Floats load_f16(const void *p) { return _mm256_cvtph_ps(load128(p)); }
     static LOCALSPEC_INLINE Floats splat_f16(const void *p) { return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(p))); }
     static LOCALSPEC_INLINE Floats load_bf16(const void *p) {
-        return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load128(p)), 16));
+        const __m256i to_upper_halves = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+        return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load128(p)), to_upper_halves));
     }
     static LOCALSPEC_INLINE void store(float *p, Floats x) { _mm256_storeu_ps(p, x); }
     static LOCALSPEC_INLINE void store_f16(void *p, Floats x) { _mm_storeu_si128(static_cast<__m128i *>(p), _mm256_cvtps_ph(x, 0)); }
