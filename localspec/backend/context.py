@@ -71,7 +71,11 @@ class Context:
             raise not_a_text_generator(weights.path, "an embedding model")
         self._checkpoints = Checkpoints(self._handle) if weights.is_recurrent else None
         threads.attach_to(self._handle)
-        self._batch = llama.llama_batch_init(self.batch_size, 0, 1)
+        batch = self._batch = llama.llama_batch_init(self.batch_size, 0, 1)
+        # Each look at a field of the batch would make a new ctypes object.
+        self._batch_fields = batch.token, batch.pos, batch.logits, batch.seq_id[: self.batch_size]
+        for index in range(self.batch_size):
+            batch.n_seq_id[index] = 1
 
     def left_to_llama_cpp(self) -> list[str]:
         """What our kernels, if they are on, could not take in the evaluations so far."""
@@ -112,16 +116,14 @@ class Context:
         self._check(feeds)
         batch, count = self._batch, 0
         assert batch is not None
-        ids, positions, wanted, sequence_counts, sequence_ids = (
-            batch.token, batch.pos, batch.logits, batch.n_seq_id, batch.seq_id,
-        )  # fmt: skip
+        ids, positions, wanted, sequence_ids = self._batch_fields
         for feed in feeds:
             sequence, tokens, rows, start = feed.sequence, feed.tokens, feed.rows, len(self._cached[feed.sequence])
             if self._checkpoints:
                 self._checkpoints.save_before(feed, start)
             for offset, token in enumerate(tokens):
                 ids[count], positions[count], wanted[count] = token, start + offset, offset >= len(tokens) - rows
-                sequence_counts[count], sequence_ids[count][0] = 1, sequence
+                sequence_ids[count][0] = sequence
                 count += 1
         batch.n_tokens = count
         status = llama.llama_decode(self._handle, batch)

@@ -78,6 +78,8 @@ class CostCurve:
         self._pending.append((_features(width, context, width != self._last_width), seconds))
         self._observed, self._last_width = self._observed + 1, width
         if self._observed < _FIRST_TIMINGS or self._observed % _TIMINGS_AT_ONCE == 0:
+            drift = self._together(_LOAD_DRIFT) + self._coefficients[0] ** 2 * self._shape_drift
+            self._covariance += len(self._pending) * drift
             for timing in self._pending:
                 self._update(*timing)
             self._pending.clear()
@@ -87,7 +89,6 @@ class CostCurve:
 
     def _update(self, features: tuple[float, ...], seconds: float) -> None:
         base, expected = self._coefficients[0], self._expected(features)
-        self._covariance += self._together(_LOAD_DRIFT) + base**2 * self._shape_drift
         pull = self._covariance.dot(features)
         pulls = pull.tolist()
         doubt = sum(map(mul, features, pulls)) + (_TIMING_NOISE * expected) ** 2

@@ -40,7 +40,7 @@ class Sampler:
         self._key = _mix(secrets.randbits(64) if settings.seed is None else settings.seed)
         if choice:
             self._key = _mix(self._key ^ _mix(choice))
-        self._position = 0
+        self._position, self._temperature = 0, max(settings.temperature, 1e-30)
         # A little more than min-p allows, so that rounding cannot decide.
         self._min_p_gap = math.log(settings.min_p or 1) - 0.01
         self._recent = list(prompt[-REPEAT_WINDOW:])
@@ -86,23 +86,49 @@ class Sampler:
             raise ModelError(
                 "No token can be chosen: logit_bias bans all that are allowed, or the model's file is damaged."
             )
-        if self.is_greedy or (settings.min_p and np.count_nonzero(adjusted >= top + self._min_p_gap) == 1):
+        if self.is_greedy:
             return Distribution.certain(best)
-        has_top_k = 0 < settings.top_k < len(adjusted)
-        tokens = top_k(adjusted, settings.top_k) if has_top_k else np.arange(len(adjusted))
-        gaps = adjusted[tokens].astype(np.float64) - top
+        if settings.min_p and (few := self._left_by_min_p(adjusted, top)):
+            return few
+        if 0 < settings.top_k < len(adjusted):
+            tokens = top_k(adjusted, settings.top_k)
+            gaps = np.subtract(adjusted[tokens], top, dtype=np.float64)
+        else:
+            tokens, gaps = np.arange(len(adjusted)), np.subtract(adjusted, top, dtype=np.float64)
         if settings.top_p < 1:
             kept = _top_p(np.exp(gaps), settings.top_p)
             tokens, gaps = tokens[kept], gaps[kept]
         if settings.min_p > 0:
             likely = gaps >= np.log(settings.min_p)
             tokens, gaps = tokens[likely], gaps[likely]
-        weights = np.exp(gaps / max(settings.temperature, 1e-30))
-        return Distribution(tokens, weights / weights.sum())
+        gaps /= self._temperature
+        weights = np.exp(gaps, out=gaps)
+        weights /= weights.sum()
+        return Distribution(tokens, weights)
+
+    def _left_by_min_p(self, adjusted: Logits, top: float) -> Distribution | None:
+        """The usual case, which needs no look at the rest: a few tokens, of which top-k and top-p cut none."""
+        settings = self.settings
+        (tokens,) = (adjusted >= top + self._min_p_gap).nonzero()
+        if len(tokens) == 1:
+            return Distribution.certain(tokens.item())
+        if len(tokens) > min(_FEW_TOKENS, settings.top_k or _FEW_TOKENS):
+            return None
+        ranked = sorted((top - adjusted.item(token), token) for token in tokens.tolist())
+        ranked = [(below, token) for below, token in ranked if -below >= math.log(settings.min_p)]
+        shares = [math.exp(-below) for below, _ in ranked]
+        # The rest would only add to the total of which top-p keeps a share.
+        if sum(shares[:-1]) >= settings.top_p * sum(shares):
+            return None
+        weights = [math.exp(-below / self._temperature) for below, _ in ranked]
+        total = sum(weights)
+        return Distribution(np.array([token for _, token in ranked]), np.array([weight / total for weight in weights]))
 
     def noisy(self, distribution: Distribution, offset: int = 0, stream: int = _SAMPLE_STREAM) -> NDArray[np.float64]:
         """Each probability times e to the Gumbel noise, `offset` tokens ahead. The largest is the sample."""
-        return distribution.probabilities / -np.log(self.uniform(distribution.tokens, offset, stream))
+        noise = self.uniform(distribution.tokens, offset, stream)
+        np.negative(np.log(noise, out=noise), out=noise)
+        return np.divide(distribution.probabilities, noise, out=noise)
 
     def sample(self, distribution: Distribution, offset: int = 0, stream: int = _SAMPLE_STREAM) -> int:
         if len(distribution.tokens) == 1:
@@ -114,10 +140,19 @@ class Sampler:
         key = _mix(_mix(self._key + self._position + offset) + stream)
         if len(tokens) <= _FEW_TOKENS:
             return np.array([((_mix((token - 1) * _GOLDEN + key) >> 12) + 0.5) / 2**52 for token in tokens.tolist()])
-        bits = tokens.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
-        bits = (bits ^ bits >> np.uint64(30)) * np.uint64(_MIX_1)
-        bits = (bits ^ bits >> np.uint64(27)) * np.uint64(_MIX_2)
-        numbers: NDArray[np.float64] = (((bits ^ bits >> np.uint64(31)) >> np.uint64(12)) + 0.5) / 2**52
+        # In place, since a new array of a whole vocabulary costs more than the arithmetic on it.
+        bits = tokens.astype(np.uint64)
+        bits *= np.uint64(_GOLDEN)
+        bits += np.uint64(key)
+        shifted = np.empty_like(bits)
+        for shift, factor in (30, _MIX_1), (27, _MIX_2):
+            bits ^= np.right_shift(bits, np.uint64(shift), out=shifted)
+            bits *= np.uint64(factor)
+        bits ^= np.right_shift(bits, np.uint64(31), out=shifted)
+        bits >>= np.uint64(12)
+        numbers = shifted.view(np.float64)
+        np.add(bits.view(np.int64), 0.5, out=numbers)
+        numbers *= 2.0**-52
         return numbers
 
 

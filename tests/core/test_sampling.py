@@ -51,6 +51,16 @@ def test_fast_truncation_equals_a_full_sort(seed, top_k, size, top_p):
     assert list(probabilities(logits, top_k=top_k, top_p=top_p)) == best[:count].tolist()
 
 
+@given(st.integers(0, 1000), st.sampled_from([0, 3, 40]), st.sampled_from([0.5, 0.95, 1]), st.floats(0.01, 1))
+def test_min_p_after_the_others_equals_a_full_sort(seed, top_k, top_p, min_p):
+    logits = np.random.default_rng(seed).standard_normal(500).astype(np.float32).round(1) * 3
+    best = np.argsort(-logits, kind="stable")[: top_k or None]
+    weights = np.exp(logits[best].astype(np.float64) - logits.max())
+    kept = (np.cumsum(weights) - weights < top_p * weights.sum()) & (weights >= min_p)
+    expected = dict(zip(best[kept].tolist(), weights[kept] ** 2 / (weights[kept] ** 2).sum(), strict=True))
+    assert probabilities(logits, top_k=top_k, top_p=top_p, min_p=min_p, temperature=0.5) == pytest.approx(expected)
+
+
 def test_penalties_count_committed_and_drafted_tokens():
     subject = sampler([0], repeat_penalty=2, presence_penalty=0.5, frequency_penalty=0.25, logit_bias={4: 3})
     subject.commit(1)
