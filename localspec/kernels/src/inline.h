@@ -23,6 +23,16 @@ template <class T> LOCALSPEC_INLINE T read(const void *bytes) {
 
 template <class T> LOCALSPEC_INLINE void write(void *bytes, T value) { std::memcpy(bytes, &value, sizeof value); }
 
+// Hints that change no result.
+#if defined(__GNUC__)
+template <class T> LOCALSPEC_INLINE void keep_in_memory(T &value) { asm volatile("" : "+m"(value)); }
+// What was read through the pointer is read again, which is quicker than a spill.
+template <class T> LOCALSPEC_INLINE void load_afresh(const T *&pointer) { asm volatile("" : "+r"(pointer)); }
+#else
+template <class T> void keep_in_memory(T &) {}
+template <class T> void load_afresh(const T *&) {}
+#endif
+
 template <class V> LOCALSPEC_INLINE float largest_magnitude(const float *values, int count) {
     auto largest = V::splat(0);
     for (int i = 0; i < count; i += V::kLanes) largest = V::max(largest, V::abs(V::load(values + i)));

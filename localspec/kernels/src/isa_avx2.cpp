@@ -18,10 +18,12 @@ template <int Magnitude> struct NarrowDot {
     static LOCALSPEC_INLINE __m256i add(__m256i sum, Weights weights, __m256i input) {
         return pinned(_mm256_add_epi16(sum, _mm256_maddubs_epi16(weights, input)));
     }
-    // Each signed byte in both halves of its lane.
-    static LOCALSPEC_INLINE __m256i load_scales(const uint8_t *scales) {
-        const __m256i spread = _mm256_setr_epi8(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 7, 7, 7, 7);
-        return _mm256_srai_epi16(_mm256_shuffle_epi8(_mm256_set1_epi64x(read<int64_t>(scales)), spread), 8);
+    // Each byte in both halves of its lane.
+    template <bool AreSigned> static LOCALSPEC_INLINE __m256i load_scales(const uint8_t *scales) {
+        const __m256i bytes = _mm256_set1_epi64x(read<int64_t>(scales));
+        const __m256i to_high = _mm256_setr_epi8(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 7, 7, 7, 7);
+        const __m256i to_low = _mm256_setr_epi8(0, -1, 0, -1, 1, -1, 1, -1, 2, -1, 2, -1, 3, -1, 3, -1, 4, -1, 4, -1, 5, -1, 5, -1, 6, -1, 6, -1, 7, -1, 7, -1);
+        return AreSigned ? _mm256_srai_epi16(_mm256_shuffle_epi8(bytes, to_high), 8) : _mm256_shuffle_epi8(bytes, to_low);
     }
     static LOCALSPEC_INLINE __m256i widen(__m256i sum, __m256i scales = _mm256_set1_epi16(1)) { return _mm256_madd_epi16(sum, scales); }
 };

@@ -8,7 +8,7 @@ namespace {
 struct Avx512 : X86 {
     using Floats = __m512;
     using Ints = __m512i;
-    static constexpr int kLanes = 16, kStripeVectors = 1, kTileTokens = 12;
+    static constexpr int kLanes = 16, kRegisters = 32, kStripeVectors = 1, kTileTokens = 12;
     template <int> using Dot = WideDot<Avx512>;
 
     static LOCALSPEC_INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
@@ -44,6 +44,8 @@ struct Avx512 : X86 {
     static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints input) { return pinned(_mm512_dpbusd_epi32(sum, codes, input)); }
     static LOCALSPEC_INLINE Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
     static LOCALSPEC_INLINE Ints mul_ints(Ints a, Ints b) { return _mm512_mullo_epi32(a, b); }
+    template <int Right> static LOCALSPEC_INLINE Ints shift(Ints x) { return _mm512_srli_epi32(x, Right); }
+    static LOCALSPEC_INLINE Ints differ(Ints a, Ints b) { return _mm512_xor_si512(a, b); }
     static LOCALSPEC_INLINE Ints either(Ints a, Ints b) { return _mm512_or_si512(a, b); }
     template <int Shift, int Mask> static LOCALSPEC_INLINE Ints field(Ints x) {
         if constexpr (Shift > 0) x = _mm512_srli_epi16(x, Shift);

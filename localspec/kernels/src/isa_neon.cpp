@@ -17,7 +17,7 @@ template <class V> struct SignedByteDot;
 struct Neon {
     using Floats = float32x4_t;
     using Ints = int32x4_t;
-    static constexpr int kLanes = 4, kStripeVectors = 4, kTileTokens = 6;
+    static constexpr int kLanes = 4, kRegisters = 32, kStripeVectors = 4, kTileTokens = 6;
     // The instruction takes signed bytes, which smaller codes already are.
     template <int Magnitude> using Dot = std::conditional_t<Magnitude == 128, SignedByteDot<Neon>, WideDot<Neon>>;
 
@@ -73,6 +73,8 @@ struct Neon {
     static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints input) {
         return vdotq_s32(sum, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(input));
     }
+    template <int Right> static LOCALSPEC_INLINE Ints shift(Ints x) { return vreinterpretq_s32_u32(vshrq_n_u32(vreinterpretq_u32_s32(x), Right)); }
+    static LOCALSPEC_INLINE Ints differ(Ints a, Ints b) { return veorq_s32(a, b); }
     static LOCALSPEC_INLINE Ints either(Ints a, Ints b) { return vorrq_s32(a, b); }
     template <int Shift, int Mask> static LOCALSPEC_INLINE Ints field(Ints x) {
         uint8x16_t moved = bytes(x);

@@ -20,6 +20,8 @@ template <class V, Format F> struct Quantized {
     // A run is the steps summed before the sum is widened and scaled.
     static constexpr int kRunSteps = Dot::kMostSteps < kGroupSteps ? Dot::kMostSteps : kGroupSteps;
     static_assert(L.zero == 0 || kRunSteps == kGroupSteps, "a group's offset is applied once");
+    // For sums, totals and planes. Left to choose, compilers then spill what is used more often than the totals.
+    template <int N> static constexpr bool kIsShortOfRegisters = (2 * N + (L.bits > 4 ? 3 : 1)) * kVectors > V::kRegisters;
 
     // Activations become int8. Each group also gets what cancels the weights' zero, or multiplies their min.
     static void quantize(const float *values, int spans, uint8_t *out, size_t stride) {
@@ -45,8 +47,8 @@ template <class V, Format F> struct Quantized {
         } else if constexpr (L.bits == 6) {
             constexpr int first = Step / 4 * 3;
             if constexpr (Step % 4 < 3) return V::template field<0, 0x3f>(plane(first + Step % 4));
-            else return V::either(V::either(V::template field<6, 0x03>(plane(first)), V::template field<4, 0x0c>(plane(first + 1))),
-                                  V::template field<2, 0x30>(plane(first + 2)));
+            else return V::template field<0, 0x3f>(V::differ(V::differ(V::template shift<6>(plane(first)), V::template shift<4>(plane(first + 1))),
+                                                             V::template shift<2>(plane(first + 2))));
         } else {
             constexpr int low = L.bits & ~1, per_plane = 8 / low;
             const Ints codes = V::template field<Step % per_plane * low, (1 << low) - 1>(plane(Step / per_plane));
@@ -77,8 +79,11 @@ template <class V, Format F> struct Quantized {
             if constexpr ((step + 1) % kRunSteps == 0) {
                 UNROLLED for (int v = 0; v < kVectors; v++) {
                     if constexpr (L.has_group_scales()) {
-                        const Ints scales = Dot::load_scales(group_scales + group * kRows + v * V::kLanes);
-                        UNROLLED for (int t = 0; t < N; t++) totals[t][v] = V::add_ints(totals[t][v], Dot::widen(sums[t][v], scales));
+                        const Ints scales = Dot::template load_scales<!L.has_min>(group_scales + group * kRows + v * V::kLanes);
+                        UNROLLED for (int t = 0; t < N; t++) {
+                            totals[t][v] = V::add_ints(totals[t][v], Dot::widen(sums[t][v], scales));
+                            if constexpr (kIsShortOfRegisters<N>) keep_in_memory(totals[t][v]);
+                        }
                     } else {
                         UNROLLED for (int t = 0; t < N; t++) totals[t][v] = V::add_ints(totals[t][v], Dot::widen(sums[t][v]));
                     }
@@ -92,6 +97,7 @@ template <class V, Format F> struct Quantized {
     static LOCALSPEC_INLINE void add_span(const uint8_t *header, const uint8_t *inputs, const Ints (&totals)[N][kVectors],
                                           Floats (&results)[N][kVectors]) {
         UNROLLED for (int v = 0; v < kVectors; v++) {
+            load_afresh(inputs);
             const uint8_t *halves = header + 2 * V::kLanes * v;
             const Floats scale = F == Format::MXFP4 ? V::load_bf16(halves) : V::load_f16(halves);
             const Floats min = L.has_min ? V::load_f16(halves + 2 * kRows) : scale;

@@ -98,8 +98,13 @@ template <int Bits> LOCALSPEC_INLINE std::array<uint32_t, Bits> to_planes(const 
         const uint32_t word = read<uint32_t>(codes + step * kStepColumns);
         if constexpr (Bits == 6) {
             const int first = step / 4 * 3;
-            if (step % 4 < 3) planes[first + step % 4] |= word;
-            else UNROLLED for (int i = 0; i < 3; i++) planes[first + i] |= (word >> 2 * i & 3 * kEachByte) << 6;
+            if (step % 4 < 3) {
+                planes[first + step % 4] = word;
+                continue;
+            }
+            // The spare bits also cancel what the other codes add when the planes are shifted, which saves masking.
+            const uint32_t spare = word ^ planes[first] >> 6 ^ planes[first + 1] >> 4 ^ planes[first + 2] >> 2;
+            UNROLLED for (int i = 0; i < 3; i++) planes[first + i] |= (spare >> 2 * i & 3 * kEachByte) << 6;
         } else {
             constexpr int low = Bits & ~1, per_plane = 8 / low;
             planes[step / per_plane] |= (word & ((1u << low) - 1) * kEachByte) << step % per_plane * low;

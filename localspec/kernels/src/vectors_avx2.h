@@ -9,7 +9,7 @@ namespace {
 struct Vectors256 : X86 {
     using Floats = __m256;
     using Ints = __m256i;
-    static constexpr int kLanes = 8;
+    static constexpr int kLanes = 8, kRegisters = 16;
 
     static LOCALSPEC_INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
     static LOCALSPEC_INLINE Floats load(const float *p) { return _mm256_loadu_ps(p); }
@@ -61,6 +61,8 @@ struct Vectors256 : X86 {
     static LOCALSPEC_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm256_madd_epi16(a, b); }
     static LOCALSPEC_INLINE Ints add_ints(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
     static LOCALSPEC_INLINE Ints mul_ints(Ints a, Ints b) { return _mm256_mullo_epi32(a, b); }
+    template <int Right> static LOCALSPEC_INLINE Ints shift(Ints x) { return _mm256_srli_epi32(x, Right); }
+    static LOCALSPEC_INLINE Ints differ(Ints a, Ints b) { return _mm256_xor_si256(a, b); }
     static LOCALSPEC_INLINE Ints either(Ints a, Ints b) { return _mm256_or_si256(a, b); }
     // Each byte shifted right (left if negative), then masked.
     template <int Shift, int Mask> static LOCALSPEC_INLINE Ints field(Ints x) {
