@@ -55,8 +55,16 @@ class CombinedDrafter:
         model = self._model
         if not model or not model.has_room_for(job, draft.tokens):
             return found
-        ask = chance < _SURE_ENOUGH if self._forced else self._is_worth_asking(model, job, draft, reach, width, chance)
-        if not ask or not (guess := model.guess(job, draft.tokens, found)):
+        unread = model.unread(job, draft.tokens)
+        if not (chance < _SURE_ENOUGH if self._forced else self._is_worth_asking(job, unread, reach, width, chance)):
+            return found
+        if unread > model.batch_size:
+            # One batch a round, so that every stream keeps moving.
+            if not draft.tokens:
+                model.read_a_batch(job)
+            return found
+        self._backlog = Backlog()
+        if not (guess := model.guess(job, draft.tokens, found)):
             return found
         draft.considered.append((offset, guess))
         planner.note_model_guess(guess)
@@ -68,23 +76,13 @@ class CombinedDrafter:
         is_predicted = found and found.source == "prediction" and found.token == guess.token
         return guess._replace(source="prediction") if is_predicted else guess
 
-    def _is_worth_asking(
-        self, model: DraftModel, job: Job, draft: Draft, reach: float, width: int, chance_without: float
-    ) -> bool:
-        planner, context, backlog = job.planner, len(job.tokens), self._backlog
-        surplus, unread = planner.model_surplus(reach, width, context, chance_without), model.unread(job, draft.tokens)
-        pays = surplus > 0 and backlog.is_worth_reading(
-            surplus, planner.catching_up_seconds(unread, context), job.remaining
-        )
-        if not pays:
-            return width == 1 and not chance_without and planner.should_probe(unread, context)
-        if unread > model.batch_size:
-            # One batch a round, so that the stream keeps moving.
-            if not draft.tokens:
-                model.read_a_batch(job)
-            return False
-        self._backlog = Backlog()
-        return True
+    def _is_worth_asking(self, job: Job, unread: int, reach: float, width: int, chance_without: float) -> bool:
+        planner, context = job.planner, len(job.tokens)
+        surplus = planner.model_surplus(reach, width, context, chance_without)
+        seconds = planner.catching_up_seconds(unread, context)
+        if surplus > 0 and self._backlog.is_worth_reading(surplus, seconds, job.remaining):
+            return True
+        return width == 1 and not chance_without and planner.should_probe(unread, context)
 
     @staticmethod
     def _must_send(job: Job, guess: Guess) -> bool:

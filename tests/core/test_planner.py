@@ -125,6 +125,13 @@ def test_the_draft_reads_a_long_prompt_only_if_that_pays_and_never_before_the_fi
     assert (sum(simulation.draft.widths) > 1000, simulation.read_before_the_first_token) == (is_read, 0)
 
 
+def test_with_a_forced_length_the_draft_still_reads_a_batch_a_round():
+    simulation = Simulation("cpu", 0.08, lambda _: 1, prompt=300)
+    simulation.seconds(3, 14)
+    assert simulation.target.widths[5:] == [1, 1, 1, 1, 4, 4, 1]
+    assert simulation.draft.widths[:4] == [64] * 4
+
+
 def test_costs_follow_the_machine_and_shrug_off_a_stall():
     curve, true = costs.CostCurve(1, costs.OUR_KERNELS), CURVES["cpu"][1]
     for load in 1, 2:
