@@ -24,7 +24,7 @@ from localspec.drafters.lookup import Lookup
 from localspec.measure.prompts import Prompt, built_in, read_prompts
 from localspec.request import Request
 
-Options = Mapping[str, Any]  # for `load`, and "hides_logits" to keep the target's from lookup
+Options = Mapping[str, Any]  # for `load`, with "hides_logits" to keep the target's from lookup, and "alternatives"
 PLAIN: Options = {"draft": None, "draft_tokens": 0}
 
 
@@ -32,7 +32,9 @@ class SetUp:
     def __init__(self, options: Options, resources: ExitStack) -> None:
         options = dict(options)
         self._hides_logits = options.pop("hides_logits", False)
+        has_alternatives = options.pop("alternatives", True)
         self._model = resources.enter_context(localspec.load(**options))
+        self._model._engine.target.most_alternatives *= has_alternatives
         self.totals: Counter[str] = Counter()
         self.replies: list[tuple[int, ...]] = []
 
@@ -101,6 +103,7 @@ def parts(options: argparse.Namespace, _: Path) -> dict[str, dict[str, Options]]
         "+ earlier replies": {"draft": None, **no_logits},
         "+ the target's logits choose among matches": {"draft": None},
         "+ the draft model: everything": draft,
+        "Everything but second choices": {**draft, "alternatives": False},
         "Everything but lookup": {**draft, "lookup": False},
         "Everything but the planner: 3 guesses a round": {**draft, "draft_tokens": 3},
     }

@@ -4,6 +4,7 @@ import pytest
 
 from tests.conftest import ROOT
 from tests.support.contexts import needs_kernels
+from tests.support.fakes import FLAT, steady_planner
 
 pytestmark = needs_kernels
 
@@ -23,6 +24,23 @@ def test_every_draft_length_gives_the_plain_text(real_pair, prompt, sampling):
         reply = real_pair.chat(prompt, draft_tokens=length, max_tokens=64, **sampling)
         assert reply.text == plain.text
         assert length == "auto" or 0 < reply.timings.accepted < reply.timings.drafted
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 11}], ids=["greedy", "seeded"])
+def test_alternatives_give_the_plain_text(real_pair, sampling, monkeypatch):
+    engine, lengths = real_pair._engine, []
+    plain = real_pair.chat(PROMPTS["short"], draft_tokens=0, max_tokens=96, **sampling)
+    monkeypatch.setattr(engine, "planner", steady_planner(FLAT))
+    evaluate = engine.target.evaluate
+
+    def watched(feeds):
+        lengths.extend((len(feed.tokens) - feed.guessed, len(feed.alternatives)) for feed in feeds)
+        return evaluate(feeds)
+
+    monkeypatch.setattr(engine.target, "evaluate", watched)
+    assert real_pair.chat(PROMPTS["short"], max_tokens=96, **sampling).text == plain.text
+    read_again = sum(committed == 2 for committed, _ in lengths[1:])
+    assert 0 < read_again < sum(sent for _, sent in lengths)
 
 
 def test_a_second_turn_reads_only_what_is_new_and_equals_a_fresh_run(real_pair):

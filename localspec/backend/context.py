@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from localspec.backend import devices
+from localspec.backend.branches import Branches
 from localspec.backend.checkpoints import Checkpoints
 from localspec.backend.header import not_a_text_generator
 from localspec.backend.model import Weights
@@ -18,6 +19,7 @@ from localspec.request import MOST_DRAFT_TOKENS
 
 # The most tokens in one evaluation, which bounds the wait for a cancel. Our kernels gain nothing from more.
 _BATCH_ON_OUR_KERNELS, _BATCH_ON_STOCK = 128, 512
+_MOST_ALTERNATIVES = 8
 
 
 def batch_size(placement: Placement, context_size: int) -> int:
@@ -37,9 +39,12 @@ class Context:
         self.batch_size = batch_size(weights.placement, size)
         self._most_rows = min(self.batch_size, sequences * (MOST_DRAFT_TOKENS + 1))
         self._rows, self._rows_at = np.empty((0, self.vocabulary_size), np.float32), 0
+        # Our attention takes them in its one pass over the cache. llama.cpp wants room for a token of each sequence.
+        can_branch = isa and not offload and not weights.is_recurrent
+        self.most_alternatives = min(_MOST_ALTERNATIVES, max(self._most_rows - sequences, 0)) if can_branch else 0
 
         params = llama.llama_context_default_params()
-        params.n_ctx, params.n_seq_max = size, sequences
+        params.n_ctx, params.n_seq_max = size, sequences + self.most_alternatives
         params.kv_unified = bool(isa) or sequences > 1  # a lone sequence on stock kernels runs as in llama-server
         params.n_batch = params.n_ubatch = self.batch_size
         params.n_outputs_max = self._most_rows
@@ -70,12 +75,11 @@ class Context:
             self.close()
             raise not_a_text_generator(weights.path, "an embedding model")
         self._checkpoints = Checkpoints(self._handle) if weights.is_recurrent else None
+        self._branches = Branches(self._memory, range(sequences, params.n_seq_max))
         threads.attach_to(self._handle)
-        batch = self._batch = llama.llama_batch_init(self.batch_size, 0, 1)
+        batch = self._batch = llama.llama_batch_init(self.batch_size, 0, 1 + self.most_alternatives)
         # Each look at a field of the batch would make a new ctypes object.
-        self._batch_fields = batch.token, batch.pos, batch.logits, batch.seq_id[: self.batch_size]
-        for index in range(self.batch_size):
-            batch.n_seq_id[index] = 1
+        self._batch_fields = batch.token, batch.pos, batch.logits, batch.n_seq_id, batch.seq_id[: self.batch_size]
 
     def left_to_llama_cpp(self) -> list[str]:
         """What our kernels, if they are on, could not take in the evaluations so far."""
@@ -109,24 +113,19 @@ class Context:
             llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
         if self._checkpoints:
             self._checkpoints.forget(sequence, keep)
+        self._branches.rewind(sequence, keep)
         del cached[keep:]
         return keep
 
     def evaluate(self, feeds: Sequence[Feed]) -> list[Logits]:
         self._check(feeds)
-        batch, count = self._batch, 0
-        assert batch is not None
-        ids, positions, wanted, sequence_ids = self._batch_fields
+        assert self._batch is not None
+        self._batch.n_tokens = 0
         for feed in feeds:
-            sequence, tokens, rows, start = feed.sequence, feed.tokens, feed.rows, len(self._cached[feed.sequence])
             if self._checkpoints:
-                self._checkpoints.save_before(feed, start)
-            for offset, token in enumerate(tokens):
-                ids[count], positions[count], wanted[count] = token, start + offset, offset >= len(tokens) - rows
-                sequence_ids[count][0] = sequence
-                count += 1
-        batch.n_tokens = count
-        status = llama.llama_decode(self._handle, batch)
+                self._checkpoints.save_before(feed, len(self._cached[feed.sequence]))
+            self._batch.n_tokens = self._add(feed, self._batch.n_tokens)
+        status = llama.llama_decode(self._handle, self._batch)
         if self._session and (failure := self._session.failure()):
             raise ModelError(f"{self.weights.path} failed to run: {failure}. Try --kernel off.")
         if status:
@@ -149,25 +148,45 @@ class Context:
             self._session.close()
         self._handle = self._batch = self._session = None
 
+    def _add(self, feed: Feed, first: int) -> int:
+        """Writes the feed into the batch from index `first`, and returns where it ends."""
+        ids, positions, wanted, sequence_counts, sequence_ids = self._batch_fields
+        start, end = len(self._cached[feed.sequence]), first + len(feed.tokens)
+        for at, token in enumerate(feed.tokens, first):
+            ids[at], positions[at], wanted[at] = token, start + at - first, at >= end - feed.rows
+            sequence_counts[at], sequence_ids[at][0] = 1, feed.sequence
+        if feed.alternatives:
+            self._branches.grow_from(feed.sequence, start, len(feed.alternatives))
+        for branch, (after, token) in zip(self._branches.ids, feed.alternatives, strict=False):
+            ids[end], positions[end], wanted[end] = token, start + after, True
+            sequence_counts[end], sequence_ids[end][0] = 1, branch
+            for at in range(first, first + after):
+                sequence_ids[at][sequence_counts[at]] = branch
+                sequence_counts[at] += 1
+            end += 1
+        return end
+
     def _can_resume_at(self, sequence: int, position: int) -> bool:
         """A sliding window's older cells may have been reused, and llama.cpp would not say so."""
         window = 0 if self._checkpoints else self.weights.sliding_window  # a checkpoint holds its own window
         return not window or llama.llama_memory_seq_pos_min(self._memory, sequence) <= max(0, position - window + 1)
 
     def _check(self, feeds: Sequence[Feed]) -> None:
-        if not 0 < sum(len(feed.tokens) for feed in feeds) <= self.batch_size:
+        if not 0 < sum(feed.width for feed in feeds) <= self.batch_size:
             raise ValueError(f"a batch holds 1 to {self.batch_size} tokens")
-        if sum(feed.rows for feed in feeds) > self._most_rows:
+        if sum(feed.rows + len(feed.alternatives) for feed in feeds) > self._most_rows:
             raise ValueError(f"a batch gives at most {self._most_rows} rows of logits")
+        if sum(len(feed.alternatives) for feed in feeds) > (self.most_alternatives if len(feeds) == 1 else 0):
+            raise ValueError(f"only a lone feed has alternatives, and at most {self.most_alternatives}")
 
     def _logits(self, feeds: Sequence[Feed]) -> list[Logits]:
-        if not any(feed.rows for feed in feeds):
+        if not any(feed.rows or feed.alternatives for feed in feeds):
             llama.llama_synchronize(self._handle)  # so that a GPU's time is charged to this call
         elif (address := ctypes.addressof((pointer := llama.llama_get_logits(self._handle)).contents)) != self._rows_at:
             # llama.cpp moves its buffer when it grows. Only the rows that it has filled are read.
             self._rows, self._rows_at = np.ctypeslib.as_array(pointer, (self._most_rows, self.vocabulary_size)), address
         split, first = [], 0
         for feed in feeds:
-            split.append(self._rows[first : first + feed.rows])
-            first += feed.rows
+            split.append(self._rows[first : first + feed.rows + len(feed.alternatives)])
+            first += len(split[-1])
         return split

@@ -15,8 +15,8 @@ from localspec.events import Source
 
 
 class Drafter(Protocol):
-    def draft(self, job: "Job", most: int, width: int) -> Draft:
-        """Up to `most` guesses at what follows the job's tokens, for a batch that has `width` tokens without them."""
+    def draft(self, job: "Job", most: int, width: int, most_alternatives: int = 0) -> Draft:
+        """Up to `most` guesses in all at what follows the job's tokens, for a batch of `width` tokens without them."""
 
     def learn(self, logits: Logits) -> None:
         """The target's, for the last token that a round committed."""

@@ -5,22 +5,26 @@ it and everything before it are accepted, times that worth, exceeds what it adds
 """
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 from localspec.core.costs import CostCurve
-from localspec.core.types import Draft, Guess
+from localspec.core.types import Draft, Guess, shared_prefix
 
 _PRIOR_WEIGHT = 8
 _ACCEPTANCE_MEMORY, _PACE_MEMORY = 0.99, 0.92
 # What is assumed of a draft model's guesses before it has made any.
 _FIRST_CHANCES = (0.3, 0.5, 0.8, 0.95)
 _RECENT_CHANCES = 48
+# A step of the draft model brings more than its guess: runners-up, and a place from which to guess on.
+_WORTH_OF_A_STEP = 1.25
 # The share of the time spent on trying a draft model that seems not to pay.
 _PROBE_SHARE = 0.01
 # A reply is expected to go on for this many tokens, and as many again as it has had.
 _LIKELY_REST = 64
 # A rate is taken as if this many tokens with no gain had come first.
 _DOUBTFUL_TOKENS = 8
+# An alternative with less of a chance would not repay the Python that handles it.
+_LEAST_CHANCE = 0.02
 
 
 class Planner:
@@ -42,10 +46,15 @@ class Planner:
         """Seconds saved by one more token in a batch of `width`, if it is accepted with chance `reach`."""
         return reach * self._token_seconds - self.target.marginal_seconds(width, context)
 
+    def least_for_an_alternative(self, width: int, context: int) -> float:
+        """The chance from which one pays in a batch of `width`. If accepted, it also widens the next batch."""
+        added = self.target.marginal_seconds(width, context)
+        return max(added / (self._token_seconds - added), _LEAST_CHANCE) if 2 * added < self._token_seconds else 1
+
     def model_surplus(self, reach: float, width: int, context: int, chance_without: float) -> float:
         """Seconds that a step of the draft model saves on average, against the best that can be done without it."""
         assert self.model
-        worth = reach * self._token_seconds
+        worth = reach * self._token_seconds * _WORTH_OF_A_STEP
         floor = self.target.marginal_seconds(width, context)
         floor = max(worth * chance_without, floor) if chance_without else floor
         gains = [gain for chance in self._model_chances if (gain := worth * chance - floor) > 0]
@@ -75,10 +84,12 @@ class Planner:
         self._model_chances.append(self.chance(guess))
         self._probing_seconds = 0
 
-    def note_round(self, draft: Draft, committed: Sequence[int], context: int, width: int, jobs: int) -> None:
+    def note_round(self, draft: Draft, committed: list[int], context: int, width: int, jobs: int) -> None:
         """Scores every guess whose true token is now known, and updates the pace. `jobs` shared a batch of `width`."""
+        # What followed an alternative says nothing of the guesses that followed another token.
+        known = min(len(committed), shared_prefix(draft.tokens, committed) + 1)
         for offset, guess in draft.considered:
-            if offset < len(committed):
+            if offset < known:
                 right, tried = self._outcomes.get(guess.kind, (0, 0))
                 right = right * _ACCEPTANCE_MEMORY + (guess.token == committed[offset])
                 self._outcomes[guess.kind] = right, tried * _ACCEPTANCE_MEMORY + 1
@@ -87,7 +98,7 @@ class Planner:
         if jobs > 1:
             # A shared pass runs anyway until its last job ends, so a job that gets ahead saves its share of it only
             # if another is waiting. Otherwise it saves just what its own tokens add. This is halfway between.
-            seconds = (seconds / jobs + seconds - self.target.seconds(width - 1 - len(draft.tokens), context)) / 2
+            seconds = (seconds / jobs + seconds - self.target.seconds(width - 1 - draft.size, context)) / 2
         seconds += self._model_seconds
         self._model_seconds = 0
         self._probing_seconds += _PROBE_SHARE * seconds

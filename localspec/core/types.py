@@ -36,6 +36,7 @@ class Guess(NamedTuple):
     prior: float  # that chance, until it has
     drawn_from: Distribution | None = None  # None for a token that was not sampled
     logits: Logits | None = None  # a draft model's, if the rule needs them
+    runners_up: tuple["Guess", ...] = ()  # the drafter's next best, for the same place
 
     @property
     def proposal(self) -> Distribution:
@@ -46,12 +47,18 @@ class Guess(NamedTuple):
 class Draft:
     guesses: list[Guess] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
+    # Tried in the place of the guess at an offset, or after the last one. No guess follows them.
+    alternatives: list[tuple[int, Guess]] = field(default_factory=list)
     # Every guess made, sent or not, by its offset in the draft. The planner scores them all.
     considered: list[tuple[int, Guess]] = field(default_factory=list)
 
     def append(self, guess: Guess) -> None:
         self.guesses.append(guess)
         self.tokens.append(guess.token)
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens) + len(self.alternatives)
 
 
 class Feed(NamedTuple):
@@ -61,6 +68,12 @@ class Feed(NamedTuple):
     tokens: Sequence[int]
     rows: int
     guessed: int = 0  # how many of the sequence's last tokens, once these are added, may be taken back
+    # Tokens that each follow only the first so many of `tokens`. Each adds a row, and none stays in the cache.
+    alternatives: Sequence[tuple[int, int]] = ()
+
+    @property
+    def width(self) -> int:
+        return len(self.tokens) + len(self.alternatives)
 
 
 class Backend(Protocol):
@@ -69,6 +82,7 @@ class Backend(Protocol):
     context_size: int
     batch_size: int
     vocabulary_size: int
+    most_alternatives: int  # in a feed that has a batch to itself
 
     def held(self, sequence: int) -> Sequence[int]:
         """The tokens in that sequence's cache."""

@@ -48,7 +48,7 @@ class BridgedModel(DraftModel):
         tokens = self._translated(job, ahead)
         return len(tokens) - self._backend.rewind(job.sequence, tokens)
 
-    def guess(self, job: Job, ahead: Sequence[int], rival: Guess | None) -> Guess | None:
+    def guess(self, job: Job, ahead: Sequence[int], rival: Guess | None, least: float = 1) -> Guess | None:
         text, confidence = self._surplus(job, ahead), 1.0
         if not _is_whole(text):
             text, confidence = self._continuation(job, ahead)

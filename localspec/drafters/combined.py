@@ -9,6 +9,7 @@ from collections.abc import Callable
 from localspec.core.job import Job
 from localspec.core.planner import Backlog
 from localspec.core.types import Draft, Guess, Logits
+from localspec.drafters.alternatives import Alternatives
 from localspec.drafters.lookup import Lookup
 from localspec.drafters.model import DraftModel
 
@@ -29,52 +30,70 @@ class CombinedDrafter:
         if self._lookup and self._forced != 0:
             self._lookup.learn(logits)
 
-    def draft(self, job: Job, most: int, width: int) -> Draft:
+    def draft(self, job: Job, most: int, width: int, most_alternatives: int = 0) -> Draft:
         draft, reach = Draft(), 1.0
+        # Whether one is sent depends on later samples, and decides how the token after it is drawn.
+        would_bias = job.rule.needs_every_sample and not job.sampler.is_greedy
+        others = Alternatives(job, 0 if would_bias or self._forced is not None else most_alternatives)
         while len(draft.tokens) < (most if self._forced is None else min(most, self._forced)):
-            guess = _forced_by_grammar(job, draft) or self._best_guess(job, draft, reach, width + len(draft.tokens))
-            if guess is None or not _is_allowed(job, draft, guess):
+            # Likelier alternatives have the first claim on a batch's cheap places.
+            ahead = width + len(draft.tokens) + others.likelier_than(reach / 2)
+            least = others.least_chance(reach, ahead)
+            forced = _forced_by_grammar(job, draft)
+            guesses = [forced] if forced else self._guesses(job, draft, reach, ahead, least)
+            if not guesses or not _is_allowed(job, draft, guess := guesses[0]):
                 break
+            if least < 1:
+                others.add(draft, reach, guesses, self._is_end)
             # The target's own token would end the text just as soon.
             reach *= 0 if self._is_end(guess.token) else job.planner.chance(guess)
-            pays = job.planner.gain(reach, width + len(draft.tokens), len(job.tokens)) > 0
+            pays = job.planner.gain(reach, width + len(draft.tokens) + others.likelier_than(reach), len(job.tokens)) > 0
             if not (pays or self._forced or self._must_send(job, guess)):
                 break
             draft.append(guess)
             if job.sampler.constraint and self._is_end(guess.token):
                 break
+        others.fill(draft, most, width)
         return draft
 
-    def _best_guess(self, job: Job, draft: Draft, reach: float, width: int) -> Guess | None:
+    def _guesses(self, job: Job, draft: Draft, reach: float, width: int, least: float) -> list[Guess]:
+        """Each drafter's for the next place, the best first."""
         planner, offset = job.planner, len(draft.tokens)
         found = self._lookup.guess(job.tokens, draft.tokens) if self._lookup else None
         found = found if found and _is_allowed(job, draft, found) else None
         if found:
             draft.considered.append((offset, found))
-        chance = planner.chance(found) if found else 0
-        model = self._model
-        if not model or not model.has_room_for(job, draft.tokens):
-            return found
-        unread = model.unread(job, draft.tokens)
-        if not (chance < _SURE_ENOUGH if self._forced else self._is_worth_asking(job, unread, reach, width, chance)):
-            return found
-        if unread > model.batch_size:
-            # One batch a round, so that every stream keeps moving.
-            if not draft.tokens:
-                model.read_a_batch(job)
-            return found
-        self._backlog = Backlog()
-        if not (guess := model.guess(job, draft.tokens, found)):
-            return found
+        guess = self._model_guess(job, draft, reach, width, found, least)
+        if not guess:
+            return [found] if found else []
         draft.considered.append((offset, guess))
         planner.note_model_guess(guess)
         if found and found.token != guess.token and not self._must_send(job, guess):
             # What the model says is evidence against lookup's guess too.
-            disputed = found._replace(kind=(found.prior > 0.5, guess.kind), prior=chance * (1 - guess.prior))
+            is_runner_up = any(other.token == found.token for other in guess.runners_up)
+            kind, prior = (found.prior > 0.5, guess.kind, is_runner_up), planner.chance(found) * (1 - guess.prior)
+            disputed = Guess(found.token, found.source, kind, prior)
             draft.considered.append((offset, disputed))
-            return max(guess, disputed, key=planner.chance)
+            return sorted([guess, disputed], key=planner.chance, reverse=True)
         is_predicted = found and found.source == "prediction" and found.token == guess.token
-        return guess._replace(source="prediction") if is_predicted else guess
+        return [guess._replace(source="prediction") if is_predicted else guess]
+
+    def _model_guess(
+        self, job: Job, draft: Draft, reach: float, width: int, found: Guess | None, least: float
+    ) -> Guess | None:
+        model = self._model
+        if not model or not model.has_room_for(job, draft.tokens):
+            return None
+        unread, chance = model.unread(job, draft.tokens), job.planner.chance(found) if found else 0
+        if not (chance < _SURE_ENOUGH if self._forced else self._is_worth_asking(job, unread, reach, width, chance)):
+            return None
+        if unread > model.batch_size:
+            # One batch a round, so that every stream keeps moving.
+            if not draft.tokens:
+                model.read_a_batch(job)
+            return None
+        self._backlog = Backlog()
+        return model.guess(job, draft.tokens, found, least)
 
     def _is_worth_asking(self, job: Job, unread: int, reach: float, width: int, chance_without: float) -> bool:
         planner, context = job.planner, len(job.tokens)
@@ -82,7 +101,7 @@ class CombinedDrafter:
         seconds = planner.catching_up_seconds(unread, context)
         if surplus > 0 and self._backlog.is_worth_reading(surplus, seconds, job.remaining):
             return True
-        return width == 1 and not chance_without and planner.should_probe(unread, context)
+        return reach == 1 and width <= 2 and not chance_without and planner.should_probe(unread, context)
 
     @staticmethod
     def _must_send(job: Job, guess: Guess) -> bool:

@@ -4,13 +4,16 @@ import math
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from localspec.core.job import Job
 from localspec.core.types import Backend, Distribution, Feed, Guess, Logits
 
 _CONFIDENCE_STEPS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)
+_RUNNER_UP_STEPS, _MOST_RUNNERS_UP = (0.03, 0.06, 0.1, 0.16, 0.25), 3
 # Tokens further than this below the best logit are too unlikely to be worth any work.
 _NEGLIGIBLE_GAP = 7
 # Committed tokens beyond this many are read apart from the guesses after them, so that a checkpoint falls between.
@@ -39,24 +42,31 @@ class DraftModel:
         length = min(len(self._backend.held(job.sequence)) + self.batch_size, len(tokens) - 1)
         self._evaluate(job, tokens, length, rows=0)
 
-    def guess(self, job: Job, ahead: Sequence[int], rival: Guess | None) -> Guess | None:
-        """`rival` is another drafter's guess, since two that agree are more often right."""
+    def guess(self, job: Job, ahead: Sequence[int], rival: Guess | None, least: float = 1) -> Guess | None:
+        """`rival` is another drafter's guess, since two that agree are more often right.
+
+        Runners-up come with it if their chance may reach `least`.
+        """
         sampler = job.sampler
-        tokens = self._translated(job, ahead)
-        logits = self._evaluate(job, tokens, len(tokens), rows=1, guessed=len(ahead))[0, : self._shared_vocabulary]
+        text = self._translated(job, ahead)
+        logits = self._evaluate(job, text, len(text), rows=1, guessed=len(ahead))[0, : self._shared_vocabulary]
         logits = sampler.adjusted(logits, ahead)
         token = int(logits.argmax())
         if not math.isfinite(best := logits.item(token)):
             return None  # only the target has the tokens that are allowed
+        (tokens,) = (logits >= best - _NEGLIGIBLE_GAP * max(sampler.settings.temperature, 1)).nonzero()
         if sampler.is_greedy:
-            distribution, confidence = Distribution.certain(token), likeliest_chance(logits, token)
+            distribution, weights = Distribution.certain(token), np.exp(logits[tokens] - best)
         else:
-            (likely,) = (logits >= best - _NEGLIGIBLE_GAP * max(sampler.settings.temperature, 1)).nonzero()
-            places, probabilities = sampler.distribution(logits[likely])
-            noisy = sampler.noisy(distribution := Distribution(likely[places], probabilities), len(ahead))
-            token, confidence = int(distribution.tokens[at := noisy.argmax()]), float(noisy[at] / noisy.sum())
-        kept = logits.copy() if job.relaxation and job.relaxation.needs_draft_logits else None
-        return rated(job, token, confidence, rival)._replace(drawn_from=distribution, logits=kept)
+            places, probabilities = sampler.distribution(logits[tokens])
+            distribution = Distribution(tokens := tokens[places], probabilities)
+            weights = sampler.noisy(distribution, len(ahead))
+        (token, confidence), *others = _likeliest(tokens, weights, least / 2)
+        return rated(job, token, confidence, rival)._replace(
+            drawn_from=distribution,
+            logits=logits.copy() if job.relaxation and job.relaxation.needs_draft_logits else None,
+            runners_up=tuple(_runner_up(job, token, confidence, rival) for token, confidence in others),
+        )
 
     def _evaluate(self, job: Job, tokens: list[int], length: int, rows: int, guessed: int = 0) -> Logits:
         """Reads `tokens` up to `length`. The last `guessed` of them are not committed."""
@@ -76,6 +86,25 @@ class DraftModel:
         """The job's tokens and those ahead, as this model reads them."""
         tokens = [*job.tokens, *ahead]
         return [token if token < self._shared_vocabulary else 0 for token in tokens] if self._is_shorter else tokens
+
+
+def _likeliest(tokens: NDArray[np.intp], weights: NDArray[Any], least: float) -> list[tuple[int, float]]:
+    """The first and the next few that have `least` of the weight, with their shares. It uses up the weights."""
+    total, left = float(weights.sum()), 1.0
+    found: list[tuple[int, float]] = []
+    while not found or (left > least and len(found) <= _MOST_RUNNERS_UP):
+        share = weights.item(at := weights.argmax()) / total
+        if found and share <= least:
+            break
+        found.append((tokens.item(at), share))
+        weights[at], left = 0, left - share
+    return found
+
+
+def _runner_up(job: Job, token: int, confidence: float, rival: Guess | None) -> Guess:
+    is_unlikely = bool(rival and rival.prior > 0.5)
+    kind = ("runner-up", bisect_right(_RUNNER_UP_STEPS, confidence), is_unlikely, job.sampler.is_greedy)
+    return Guess(token, "draft", kind, (0.02 + 0.8 * confidence) / (2 if is_unlikely else 1))
 
 
 def likeliest_chance(logits: Logits, likeliest: int) -> float:

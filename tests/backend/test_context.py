@@ -90,6 +90,52 @@ def test_three_sequences_on_a_real_model(smol_135m, monkeypatch):
     check_sequences_against_solo_runs(smol_135m, monkeypatch)
 
 
+@needs_kernels
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+def test_alternatives_share_the_pass_and_give_their_solo_logits(model, cache_type, monkeypatch):
+    random, seen = np.random.default_rng(1), []
+    texts = [TOKENS[:70], TOKENS[30:37]]
+    with open_context(model, sequences=2, cache_type=cache_type) as shared:
+        passes = count_passes(shared, monkeypatch)
+        for turn, sequence in enumerate([0, 0, 0, 1, 1, 0, 0, 0, 0, 1, 0, 0]):
+            text = texts[sequence][: 20 if turn == 7 else None]
+            draft = random.integers(3, 259, turn % 7).tolist()
+            pending = text[shared.rewind(sequence, text) :]
+            offsets = random.integers(0, len(draft) + 1, (turn * 3 + 8) % 9).tolist()
+            alternatives = [(len(pending) + offset, 10 + number) for number, offset in enumerate(offsets)]
+            (logits,) = shared.evaluate([Feed(sequence, pending + draft, 1 + len(draft), len(draft), alternatives)])
+            ends = [text + draft[:length] for length in range(len(draft) + 1)]
+            ends += [[*text, *draft[:offset], 10 + number] for number, offset in enumerate(offsets)]
+            seen += zip(ends, logits.copy(), strict=True)
+            texts[sequence] = [*ends[random.integers(len(ends))], 5]
+        assert len(passes) == 12
+    with open_context(model, cache_type=cache_type) as solo:
+        for tokens, row in seen:
+            assert np.array_equal(row, all_logits(solo, tokens, 32)[-1])
+
+
+@needs_kernels
+def test_alternatives_keep_no_cell_from_a_full_cache(model):
+    with open_context(model, size=256, sequences=2) as context:
+        for sequence in 0, 1, 0:
+            context.rewind(1 - sequence, ())
+            for length in range(1, 249, 19):
+                pending = TOKENS[context.rewind(sequence, TOKENS[:length]) : length]
+                alternatives = [(len(pending), token) for token in range(length % 9)]
+                context.evaluate([Feed(sequence, pending, 1, 0, alternatives)])
+            pending = TOKENS[context.rewind(sequence, TOKENS) : 256]
+            assert np.isfinite(context.evaluate([Feed(sequence, pending, 1)])[0]).all()
+            assert context.room(1 - sequence) == 0
+
+
+@pytest.mark.parametrize(("architecture", "kernel"), [("llama", "off"), ("mamba", "auto")])
+def test_alternatives_are_refused_where_they_cannot_run(tmp_path, architecture, kernel):
+    with open_context(write_model(tmp_path / "m.gguf", architecture), kernel) as context:
+        assert context.most_alternatives == 0
+        with pytest.raises(ValueError, match="alternatives"):
+            context.evaluate([Feed(0, [5], 1, 0, [(1, 6)])])
+
+
 @pytest.mark.parametrize("kernel", ["auto", "off"])
 def test_rewinding_far_behind_a_sliding_window(tmp_path, kernel):
     with open_context(write_model(tmp_path / "m.gguf", "gemma3"), kernel, size=256) as context:

@@ -1,6 +1,7 @@
 """The round, on a backend whose logits hash its whole cache."""
 
 from collections import Counter
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from localspec.core.accept import RULES
+from localspec.core.costs import OUR_KERNELS as CPU
 from localspec.core.job import Job
 from localspec.core.round import run_round
 from localspec.core.sampling import Sampler
@@ -17,6 +19,7 @@ from localspec.drafters.model import DraftModel
 from localspec.request import Settings
 from tests.support.fakes import (
     END,
+    FLAT,
     LETTERS,
     FakeBackend,
     LetterTokenizer,
@@ -62,10 +65,12 @@ def decode_without_an_engine(prompt, count, **settings):
     context=st.sampled_from([48, 200]),
     ends=st.booleans(),
     lookup=st.booleans(),
+    alternatives=st.sampled_from([0, 2, 8]),
 )
-def test_drafting_never_changes_a_reply(requests, draft_logits, draft_context, context, ends, lookup):
+def test_drafting_never_changes_a_reply(requests, draft_logits, draft_context, context, ends, lookup, alternatives):
     draft = draft_logits and FakeBackend(draft_logits, draft_context, batch_size=5)
-    engine = fake_engine(FakeBackend(context_size=context), draft, ends, lookup=lookup)
+    target = FakeBackend(context_size=context, alternatives=alternatives)
+    engine = fake_engine(target, draft, ends, lookup=lookup, planner=steady_planner(FLAT if alternatives else CPU))
     for prompt, settings, length in requests:
         plain = run(fake_engine(FakeBackend(context_size=context), ends=ends), prompt, draft_tokens=0, **settings)
         assert outcome(run(engine, prompt, draft_tokens=length, **settings)) == outcome(plain)
@@ -77,6 +82,29 @@ def test_text_equals_a_plain_loop_with_drafts_both_accepted_and_rejected(tempera
     reply = run(fake_engine(draft=FakeBackend(similar_logits)), "abc", draft_tokens=4, max_tokens=80, **settings)
     assert reply.text == decode_without_an_engine("abc", 80, **settings)
     assert 0 < reply.timings.accepted < reply.timings.drafted
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_alternatives_save_rounds_and_change_nothing(temperature):
+    settings, rounds = {"temperature": temperature, "seed": 3, "repeat_penalty": 1.3}, []
+    for alternatives in 0, 8:
+        target, draft = FakeBackend(alternatives=alternatives), FakeBackend(similar_logits)
+        reply = run(fake_engine(target, draft, planner=steady_planner(FLAT)), "abc", max_tokens=180, **settings)
+        assert reply.text == decode_without_an_engine("abc", 180, **settings)
+        assert len(target.widths) == 180 - reply.timings.accepted
+        rounds.append(len(target.widths))
+    assert rounds[1] < rounds[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_alternatives"), [({}, True), ({"draft_tokens": 2}, False), ({"accept": "rejection"}, False)]
+)
+def test_a_forced_length_and_rejection_sampling_have_no_alternatives(settings, has_alternatives, monkeypatch):
+    target = FakeBackend(alternatives=8)
+    monkeypatch.setattr(target, "evaluate", Mock(wraps=target.evaluate))
+    engine = fake_engine(target, FakeBackend(similar_logits), planner=steady_planner(FLAT))
+    run(engine, "abc", max_tokens=60, temperature=1, seed=1, **settings)
+    assert any(call.args[0][0].alternatives for call in target.evaluate.call_args_list) == has_alternatives
 
 
 def test_a_wrong_rewind_is_noticed():

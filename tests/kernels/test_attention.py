@@ -76,6 +76,18 @@ def test_attention_is_right_and_ignores_batch_threads_and_cell_order(graph, opti
         assert np.array_equal(case.run(tokens, cells, threads=1 + width // 5), whole[tokens])
 
 
+@pytest.mark.parametrize("options", [{}, {"window": 9}, {"heads": 2, "cache": "q8_0"}], ids=str)
+def test_tokens_that_branch_off_share_a_batch_and_give_what_they_give_alone(graph, options):
+    case, branches = Case(graph, **options), {66: 61, 67: 65, 68: 60, 69: 61, 70: 63}
+    for token, after in branches.items():
+        case.visible[token] = case.visible[after + 1]
+        case.visible[token, [after + 1, token]] = False, True
+    together = case.run(slice(60, 71), threads=2)
+    assert np.abs(together - case.expected()[60:71]).max() < 2e-5
+    for token in range(60, 71):
+        assert np.array_equal(case.run(slice(token, token + 1))[0], together[token - 60])
+
+
 def test_alibi_runs_on_ggml_with_its_own_cache_layout(session):
     with Graph(ggml) as graph:
         nodes = (Case(graph).node(slice(5), alibi=8) for _ in range(2))

@@ -14,6 +14,7 @@ from localspec.text.template import ChatTemplate
 
 LETTERS = "abcdefg."
 END = LETTERS.index(".")
+FLAT = (0.005,) * len(costs.OUR_KERNELS)  # a cost curve on which alternatives pay
 
 
 def hashed_logits(cache, salt=0, size=8):
@@ -26,8 +27,8 @@ def similar_logits(cache):
 
 
 class FakeBackend:
-    def __init__(self, logits_of=hashed_logits, context_size=200, batch_size=16, vocabulary_size=8):
-        self.logits_of = logits_of
+    def __init__(self, logits_of=hashed_logits, context_size=200, batch_size=16, vocabulary_size=8, alternatives=0):
+        self.logits_of, self.most_alternatives = logits_of, alternatives
         self.context_size, self.batch_size, self.vocabulary_size = context_size, batch_size, vocabulary_size
         self.caches = {}
         self.widths = []
@@ -48,15 +49,18 @@ class FakeBackend:
         return len(cache)
 
     def evaluate(self, feeds):
-        self.widths.append(sum(len(feed.tokens) for feed in feeds))
+        self.widths.append(sum(feed.width for feed in feeds))
         assert 0 < self.widths[-1] <= self.batch_size
         results = []
-        for sequence, tokens, rows, _ in feeds:
-            assert all(0 <= token < self.vocabulary_size for token in tokens)
+        for sequence, tokens, rows, _, alternatives in feeds:
+            assert all(0 <= token < self.vocabulary_size for token in [*tokens, *dict(alternatives).values()])
+            assert len(alternatives) <= (self.most_alternatives if len(feeds) == 1 else 0)
             cache = self.caches.setdefault(sequence, [])
+            branches = [[*cache, *tokens[:after], token] for after, token in alternatives]
             cache += tokens
-            assert len(cache) <= self.room(sequence)
-            results.append(np.array([self.logits_of(cache[: len(cache) - back]) for back in reversed(range(rows))]))
+            assert len(cache) + len(branches) <= self.room(sequence)
+            texts = [*(cache[: len(cache) - back] for back in reversed(range(rows))), *branches]
+            results.append(np.array([self.logits_of(text) for text in texts]))
         return results
 
 

@@ -89,18 +89,24 @@ template <class V, class Cache> struct Attention {
     }
 
     template <int N> static void attend(const AttentionTask &task) {
-        const int origin = task.queries[0].window.begin, count = task.queries[N - 1].window.end - origin;
+        int origin = task.queries[0].window.begin;
+        for (int q = 1; q < N; q++) origin = task.queries[q].window.begin < origin ? task.queries[q].window.begin : origin;
+        const int count = task.queries[N - 1].window.last + 1 - origin;
         const int32_t *cells = task.cells + origin;
         score<N>(task, cells, count);
 
         float totals[N];
         for (int q = 0; q < N; q++) {
-            const int begin = task.queries[q].window.begin - origin, end = task.queries[q].window.end - origin;
+            const Window window = task.queries[q].window;
+            const int begin = window.begin - origin, end = window.end - origin, last = window.last - origin;
             float *row = task.scores + q * task.score_row_floats;
+            row[end - 1] = row[last];
             totals[q] = softmax(row + begin, end - begin, task.softcap, task.queries[q].sink);
             // A weight of zero leaves a sum as it was, so the queries can share one pass over the values.
+            const float last_weight = row[end - 1];
             for (int c = 0; c < begin; c++) row[c] = 0;
-            for (int c = end; c < count; c++) row[c] = 0;
+            for (int c = end - 1; c < count; c++) row[c] = 0;
+            row[last] = last_weight;
         }
 
         constexpr int most_planes = 4 * N <= V::kTileTokens ? 4 : 2 * N <= V::kTileTokens ? 2 : 1;

@@ -34,9 +34,10 @@ struct FloatTask {
     int tokens;
 };
 
-// Which part of a sequence's cells, listed in position order, a token attends to.
+// Which part of a sequence's cells, listed in position order, a token attends to. The last of them is listed at
+// `last`: that is `end - 1`, unless the token branches off from the others and its own cell follows theirs.
 struct Window {
-    int32_t begin, end;
+    int32_t begin, end, last;
 };
 
 // One head's part of a cache, laid out as cache_layouts.h says.
@@ -53,7 +54,7 @@ struct Query {
     float sink;  // -inf for none
 };
 
-// A few queries of one sequence, in position order, against one cache head.
+// A few queries of one run against one cache head.
 struct AttentionTask {
     const Query *queries;
     CacheHead keys, values;

@@ -13,14 +13,14 @@ struct Column {
     int32_t index, cell;
 };
 
-// Adds a token to the run if its cells carry on from the last token's.
+// Adds a token to the run if all of its cells but the last, which is its own, are listed there in a row.
 bool extend(Run &run, const std::vector<int32_t> &cells) {
-    const auto begin = std::find(run.cells.begin() + run.windows.back().begin, run.cells.end(), cells[0]);
-    const auto shared = run.cells.end() - begin;
-    if (shared == 0 || static_cast<size_t>(shared) > cells.size() || !std::equal(begin, run.cells.end(), cells.begin())) return false;
+    const auto begin = std::find(run.cells.begin(), run.cells.end(), cells[0]);
+    const auto count = static_cast<int32_t>(cells.size());
+    if (run.cells.end() - begin < count - 1 || !std::equal(cells.begin(), cells.end() - 1, begin)) return false;
     const auto first = static_cast<int32_t>(begin - run.cells.begin());
-    run.cells.insert(run.cells.end(), cells.begin() + shared, cells.end());
-    run.windows.push_back({first, static_cast<int32_t>(run.cells.size())});
+    run.windows.push_back({first, first + count, static_cast<int32_t>(run.cells.size())});
+    run.cells.push_back(cells.back());
     return true;
 }
 
@@ -47,8 +47,8 @@ std::vector<Run> find_runs(const Cache &keys, const Tensor *mask, const Tensor *
             for (const Column &column : columns)
                 if (row[column.index] != kMinusInfinityF16) cells.push_back(column.cell);
             if (cells.empty()) throw std::domain_error("a token attends to nothing");
-            if (t == 0 || !extend(runs.back(), cells))
-                runs.push_back({static_cast<int>(slice * mask->ne[1] + t), cells, {{0, static_cast<int32_t>(cells.size())}}});
+            const auto count = static_cast<int32_t>(cells.size());
+            if (t == 0 || !extend(runs.back(), cells)) runs.push_back({static_cast<int>(slice * mask->ne[1] + t), cells, {{0, count, count - 1}}});
         }
     }
     return runs;

@@ -7,7 +7,7 @@
 
 namespace localspec {
 
-// Consecutive tokens of a batch that attend to one list of cells. Their windows only move forward.
+// Consecutive tokens of a batch that attend to one list of cells. Each one's last cell is listed after the one before's.
 struct Run {
     int first_token;
     std::vector<int32_t> cells;
