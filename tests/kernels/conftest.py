@@ -61,6 +61,7 @@ def driver_command(tmp_path_factory):
         settings = {"LOCALSPEC_DRIVER": HERE / "driver.cpp"}
         settings |= {"CMAKE_CXX_COMPILER": compiler, "CMAKE_CXX_FLAGS": flags}
         wanted = [variant.split()[0] for variant in filter(can_run, DRIVEN) if variant.endswith(build)]
+        wanted += ["avx512bf16"] if "avx512" in wanted and build != "emulated" else []
         settings["LOCALSPEC_ISAS"] = ";".join(wanted)
         options = [*options, *(f"-D{name}={value}" for name, value in settings.items())]
         steps = ["-S", ROOT, "-B", folder, *options], ["--build", folder, "--parallel", "2"]

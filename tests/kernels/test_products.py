@@ -63,6 +63,15 @@ def test_products_are_right_and_the_same_at_any_width_and_thread_count(graph, ty
         assert np.array_equal(part, whole[width : 2 * width])
 
 
+@pytest.mark.parametrize("type_name", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize("columns", [16, 32, 80])
+def test_short_float_rows_and_those_that_cannot_be_paired(graph, type_name, columns):
+    random = np.random.default_rng(1)
+    raw, x = quantize(ggml, random.standard_normal((ROWS, columns)), type_name), whole_numbers(random, (9, columns))
+    result = multiply(graph, graph.tensor(raw, type_name, (ROWS, columns), "test.weight"), x, threads=2)
+    assert_close(result, x, dequantized(raw, type_name), 1e-6)
+
+
 @pytest.mark.parametrize("type_name", QUANTIZED)
 def test_extreme_weights_and_activations_do_not_overflow(graph, type_name):
     """Each row's codes are one byte repeated, which includes all-lowest and all-highest."""
@@ -80,7 +89,7 @@ def test_extreme_weights_and_activations_do_not_overflow(graph, type_name):
     assert_close(result, x, dequantized(raw, type_name), 1e-5)
 
 
-@pytest.mark.parametrize("type_name", ["q4_K", "mxfp4", "f16"])
+@pytest.mark.parametrize("type_name", ["q4_K", "mxfp4", "f16", "bf16"])
 @pytest.mark.parametrize("inputs_per_token", [1, 2])
 def test_expert_products(graph, type_name, inputs_per_token):
     random, experts, tokens = np.random.default_rng(2), 5, 23

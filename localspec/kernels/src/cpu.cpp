@@ -73,6 +73,17 @@ constexpr bool kEmulated = false;
     return has_avx2() && (kEmulated || (has(saved_registers(), kZmm) && has(cpuid(7, 0).ebx, kF | kDq | kBw | kVl) && has(cpuid(7, 0).ecx, kVnni)));
 }
 
+#ifdef LOCALSPEC_AVX512
+const Isa *best_avx512() {
+#ifdef LOCALSPEC_AVX512BF16
+    constexpr unsigned kBf16 = 1 << 5;
+    static const Isa with_bf16 = [](Isa isa) { return isa.paired_bf16 = &kAvx512Bf16, isa; }(kAvx512);
+    if (cpuid(7, 0).eax >= 1 && has(cpuid(7, 1).eax, kBf16)) return &with_bf16;
+#endif
+    return &kAvx512;
+}
+#endif
+
 }  // namespace
 #endif
 
@@ -102,7 +113,7 @@ const Isa *find_isa([[maybe_unused]] const char *name) {
     if (!std::strcmp(name, "avxvnni") && has_avxvnni()) return &kAvxVnni;
 #endif
 #ifdef LOCALSPEC_AVX512
-    if (!std::strcmp(name, "avx512") && has_avx512()) return &kAvx512;
+    if (!std::strcmp(name, "avx512") && has_avx512()) return best_avx512();
 #endif
 #ifdef LOCALSPEC_NEON
     if (!std::strcmp(name, "neon") && has_dot_product()) return &kNeon;

@@ -29,7 +29,7 @@ struct FloatTask {
     const char *weights;
     size_t row_bytes;
     int64_t first_row, end_row, columns;
-    const float *const *inputs;
+    const void *const *inputs;  // floats, or what `PairedKernels` made of them
     float *const *outputs;
     int tokens;
 };
@@ -76,6 +76,13 @@ struct QuantizedKernels {
     void (*multiply[kMostTileTokens])(const StripeTask &);  // by token count, less one
 };
 
+// For BF16 rows that are a multiple of this many columns.
+constexpr int kPairedColumns = 32;
+struct PairedKernels {
+    void (*narrow)(const float *values, int64_t count, uint8_t *out);
+    void (*multiply)(const FloatTask &);
+};
+
 // x times the sigmoid of (linear * x + cubic * x^3), which is SiLU, or GELU as ggml has it.
 struct Activation {
     float linear, cubic;
@@ -94,6 +101,7 @@ struct Isa {
     void (*multiply_floats[kFormats - kQuantizedFormats])(const FloatTask &);
     AttentionKernels f16_attention, q8_attention;
     RowKernels rows;
+    const PairedKernels *paired_bf16 = nullptr;
 
     // Null for a type of cache that is not covered.
     const AttentionKernels *attention(Format cache) const {
@@ -102,6 +110,7 @@ struct Isa {
 };
 
 extern const Isa kAvx2, kAvxVnni, kAvx512, kNeon;
+extern const PairedKernels kAvx512Bf16;
 
 // The instruction set of that name, if it is built in and this CPU can run it.
 const Isa *find_isa(const char *name);

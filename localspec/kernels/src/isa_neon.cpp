@@ -17,7 +17,7 @@ template <class V> struct SignedByteDot;
 struct Neon {
     using Floats = float32x4_t;
     using Ints = int32x4_t;
-    static constexpr int kLanes = 4, kRegisters = 32, kStripeVectors = 4, kStripePrefetchBytes = kPrefetchBytes, kTileTokens = 6;
+    static constexpr int kLanes = 4, kRegisters = 32, kStripeVectors = 4, kWeightPrefetchBytes = kPrefetchBytes, kTileTokens = 6;
     // The instruction takes signed bytes, which smaller codes already are.
     template <int Magnitude> using Dot = std::conditional_t<Magnitude == 128, SignedByteDot<Neon>, WideDot<Neon>>;
 

@@ -10,6 +10,7 @@ namespace {
 
 // A unit of work holds about this many bytes of weights. They stay in L2 while every token passes over them.
 constexpr size_t kUnitBytes = 32 << 10, kPromptUnitBytes = 128 << 10;
+constexpr size_t kCacheLine = 64;
 constexpr int kPromptTokens = 48;
 constexpr int kFloatTileRows = 12;  // a multiple of every float tile's rows
 // Up to this many tokens, each thread quantizing for itself is quicker than sharing the work and waiting.
@@ -142,15 +143,31 @@ private:
     uint8_t *inputs_ = nullptr;
 };
 
+const PairedKernels *paired_kernels(const Session &session, const Tensor *weights, Format format) {
+    return format == Format::BF16 && weights->ne[0] % kPairedColumns == 0 ? session.isa.paired_bf16 : nullptr;
+}
+
 void multiply_floats(Session &session, const Tensor *weights, Format format, const Batch &batch, Worker worker) {
-    const auto multiply = session.isa.multiply_floats[static_cast<int>(format) - kQuantizedFormats];
+    const PairedKernels *paired = paired_kernels(session, weights, format);
+    const auto multiply = paired ? paired->multiply : session.isa.multiply_floats[static_cast<int>(format) - kQuantizedFormats];
+    thread_local std::vector<const void *> inputs;
+    inputs.assign(batch.inputs.begin(), batch.inputs.end());
+    if (paired) {
+        const auto lines = reinterpret_cast<uintptr_t>(session.shared_inputs.data()) / kCacheLine + 1;
+        for (int t = 0; t < batch.size(); t++) {
+            uint8_t *narrowed = reinterpret_cast<uint8_t *>(lines * kCacheLine) + t * 2 * weights->ne[0];
+            if (t % worker.count == worker.index) paired->narrow(batch.inputs[t], weights->ne[0], narrowed);
+            inputs[t] = narrowed;
+        }
+        session.team.wait(worker);
+    }
     const int64_t unit_rows = std::clamp<int64_t>(kPromptUnitBytes / weights->nb[1] / kFloatTileRows, 1, 5) * kFloatTileRows;
     const int64_t units = divide_up(weights->ne[1], unit_rows);
     session.team.share(worker, units * batch.groups.size(), [&](int64_t unit) {
         const Batch::Group &group = batch.groups[unit / units];
         const int64_t first = unit % units * unit_rows;
         multiply({weights->data + group.expert * weights->nb[2], weights->nb[1], first, std::min(first + unit_rows, weights->ne[1]),
-                  weights->ne[0], &batch.inputs[group.first], &batch.outputs[group.first], group.count});
+                  weights->ne[0], &inputs[group.first], &batch.outputs[group.first], group.count});
     });
 }
 
@@ -195,14 +212,18 @@ bool take_product(Session &session, Tensor *node) {
     const Layout &layout = layout_of(params.format);
     if (weights->nb[0] != static_cast<size_t>(layout.file_bytes)) return false;
 
+    size_t token_bytes = 0;
     if (is_quantized(params.format)) {
         if (!is_model_weight(session, weights)) return false;
-        const size_t input_bytes = node->ne[1] * node->ne[2] * (weights->ne[0] / layout.columns()) * layout.input_bytes();
-        if (session.shared_inputs.size() < input_bytes) session.shared_inputs.resize(input_bytes);
+        token_bytes = weights->ne[0] / layout.columns() * layout.input_bytes();
         if (!(params.matrix = matrix_for(session, weights, layout))) return false;
     } else if (weights->ne[0] % kWidestVector != 0) {
         return false;
+    } else if (paired_kernels(session, weights, params.format)) {
+        token_bytes = 2 * weights->ne[0];
     }
+    const size_t input_bytes = node->ne[1] * node->ne[2] * token_bytes + kCacheLine;
+    if (session.shared_inputs.size() < input_bytes) session.shared_inputs.resize(input_bytes);
     set_params(node, params);
     add_link(session, node, kProduct);
     return true;

@@ -12,6 +12,8 @@
 namespace localspec {
 namespace {
 
+template <class V, Format F> constexpr auto kMultiplyFloats = Unquantized<V, FloatStep<V, F>>::multiply;
+
 template <class V, int... F> constexpr Isa make_isa(std::integer_sequence<int, F...>) {
     static_assert(V::kTileTokens <= kMostTileTokens && V::kLanes * V::kStripeVectors <= kMostStripeRows);
     constexpr auto widths = std::make_integer_sequence<int, V::kTileTokens>();
@@ -19,7 +21,7 @@ template <class V, int... F> constexpr Isa make_isa(std::integer_sequence<int, F
         V::kLanes * V::kStripeVectors,
         V::kTileTokens,
         {Quantized<V, static_cast<Format>(F)>::kernels(widths)...},
-        {Unquantized<V, Format::F32>::multiply, Unquantized<V, Format::F16>::multiply, Unquantized<V, Format::BF16>::multiply},
+        {kMultiplyFloats<V, Format::F32>, kMultiplyFloats<V, Format::F16>, kMultiplyFloats<V, Format::BF16>},
         Attention<V, HalfCache<V>>::kernels(widths),
         Attention<V, ByteCache<V>>::kernels(widths),
         {Rows<V>::add, Rows<V>::multiply, Rows<V>::normalize, Rows<V>::gate},
