@@ -9,7 +9,7 @@ namespace {
 struct Vectors256 : X86 {
     using Floats = __m256;
     using Ints = __m256i;
-    static constexpr int kLanes = 8, kRegisters = 16, kWeightPrefetchBytes = kPrefetchBytes;
+    static constexpr int kLanes = 8, kRegisters = 16, kWeightPrefetchBytes = 1024;
 
     static LOCALSPEC_INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
     static LOCALSPEC_INLINE Floats load(const float *p) { return _mm256_loadu_ps(p); }
