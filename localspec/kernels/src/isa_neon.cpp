@@ -66,9 +66,9 @@ struct Neon {
     static LOCALSPEC_INLINE Ints load_bytes(const void *p) { return ints(vld1q_u8(static_cast<const uint8_t *>(p))); }
     static LOCALSPEC_INLINE Ints load_int8(const void *p) { return vmovl_s16(vget_low_s16(vmovl_s8(load32(p)))); }
     static LOCALSPEC_INLINE Ints load_pairs(const void *p) { return vreinterpretq_s32_u16(vmovl_u8(load64(p))); }
-    static LOCALSPEC_INLINE Ints dot_pairs(Ints a, Ints b) {
+    static LOCALSPEC_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
         const int16x8_t x = vreinterpretq_s16_s32(a), y = vreinterpretq_s16_s32(b);
-        return vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+        return vaddq_s32(sum, vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
     }
     static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints input) {
         return vdotq_s32(sum, vreinterpretq_s8_s32(codes), vreinterpretq_s8_s32(input));

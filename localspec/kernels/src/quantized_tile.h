@@ -68,7 +68,7 @@ template <class V, Format F> struct Quantized {
             typename Dot::Weights weights[kVectors];
             UNROLLED for (int v = 0; v < kVectors; v++) weights[v] = Dot::prepare(unpack_step<step>(block + 4 * V::kLanes * v, plane_stride));
             UNROLLED for (int t = 0; t < N; t++) {
-                const Ints input = V::splat_word(inputs + t * kInputBytes + step * kStepColumns);
+                const auto input = V::splat_word(inputs + t * kInputBytes + step * kStepColumns);
                 UNROLLED for (int v = 0; v < kVectors; v++) {
                     if constexpr (step % kRunSteps) sums[t][v] = Dot::add(sums[t][v], weights[v], input);
                     else if constexpr (L.zero && Dot::kNeedsOffset)
@@ -108,9 +108,8 @@ template <class V, Format F> struct Quantized {
                 const uint8_t *input = inputs + t * kInputBytes;
                 Floats product = V::mul(V::to_floats(totals[t][v]), scale);
                 if constexpr (pairs > 0) {
-                    Ints mins = V::dot_pairs(group_mins[0], V::splat_word(input + kWordsAt));
-                    UNROLLED for (int p = 1; p < pairs; p++)
-                        mins = V::add_ints(mins, V::dot_pairs(group_mins[p], V::splat_word(input + kWordsAt + 4 * p)));
+                    Ints mins = V::zero_ints();
+                    UNROLLED for (int p = 0; p < pairs; p++) mins = V::add_pairs(mins, group_mins[p], V::splat_word(input + kWordsAt + 4 * p));
                     product = V::mul_sub_from(V::to_floats(mins), min, product);
                 } else if constexpr (L.has_min) {
                     results[t][v] = V::mul_add(min, V::splat(read<float>(input + kWordsAt)), results[t][v]);

@@ -56,9 +56,9 @@ struct Vectors256 : X86 {
     static LOCALSPEC_INLINE Ints load_bytes(const void *p) { return load256(p); }
     // One signed byte to a lane.
     static LOCALSPEC_INLINE Ints load_int8(const void *p) { return _mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i *>(p))); }
-    // Two unsigned bytes to a lane, 16 bits each, for `dot_pairs`.
+    // Two unsigned bytes to a lane, 16 bits each, for `add_pairs`.
     static LOCALSPEC_INLINE Ints load_pairs(const void *p) { return _mm256_cvtepu8_epi16(load128(p)); }
-    static LOCALSPEC_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm256_madd_epi16(a, b); }
+    static LOCALSPEC_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) { return add_ints(sum, _mm256_madd_epi16(a, b)); }
     static LOCALSPEC_INLINE Ints add_ints(Ints a, Ints b) { return _mm256_add_epi32(a, b); }
     static LOCALSPEC_INLINE Ints mul_ints(Ints a, Ints b) { return _mm256_mullo_epi32(a, b); }
     template <int Right> static LOCALSPEC_INLINE Ints shift(Ints x) { return _mm256_srli_epi32(x, Right); }

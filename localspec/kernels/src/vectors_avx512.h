@@ -7,6 +7,15 @@
 namespace localspec {
 namespace {
 
+// Four bytes for every lane, not yet read, so that an instruction can take them straight from memory.
+struct Word {
+    using Bytes = const uint8_t[4];
+    const void *at;
+
+    LOCALSPEC_INLINE Bytes &bytes() const { return *static_cast<Bytes *>(at); }
+    LOCALSPEC_INLINE operator __m512i() const { return _mm512_set1_epi32(read<int32_t>(at)); }
+};
+
 struct Avx512 : X86 {
     using Floats = __m512;
     using Ints = __m512i;
@@ -38,12 +47,24 @@ struct Avx512 : X86 {
     }
 
     static LOCALSPEC_INLINE Ints zero_ints() { return _mm512_setzero_si512(); }
-    static LOCALSPEC_INLINE Ints splat_word(const void *p) { return _mm512_set1_epi32(read<int32_t>(p)); }
+    static LOCALSPEC_INLINE Word splat_word(const void *p) { return {p}; }
     static LOCALSPEC_INLINE Ints load_bytes(const void *p) { return _mm512_loadu_si512(p); }
     static LOCALSPEC_INLINE Ints load_int8(const void *p) { return _mm512_cvtepi8_epi32(load128(p)); }
     static LOCALSPEC_INLINE Ints load_pairs(const void *p) { return _mm512_cvtepu8_epi16(load256(p)); }
-    static LOCALSPEC_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm512_madd_epi16(a, b); }
-    static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints input) { return pinned(_mm512_dpbusd_epi32(sum, codes, input)); }
+#if defined(__GNUC__) && !defined(LOCALSPEC_EMULATE)
+    // Compilers spend an instruction on each broadcast, which slows a core that is shared with another thread.
+    static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Word input) {
+        asm volatile("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(input.bytes()));
+        return sum;
+    }
+    static LOCALSPEC_INLINE Ints add_pairs(Ints sum, Ints pairs, Word input) {
+        asm volatile("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(pairs), "m"(input.bytes()));
+        return sum;
+    }
+#else
+    static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Word input) { return _mm512_dpbusd_epi32(sum, codes, input); }
+    static LOCALSPEC_INLINE Ints add_pairs(Ints sum, Ints pairs, Word input) { return add_ints(sum, _mm512_madd_epi16(pairs, input)); }
+#endif
     static LOCALSPEC_INLINE Ints add_ints(Ints a, Ints b) { return _mm512_add_epi32(a, b); }
     static LOCALSPEC_INLINE Ints mul_ints(Ints a, Ints b) { return _mm512_mullo_epi32(a, b); }
     template <int Right> static LOCALSPEC_INLINE Ints shift(Ints x) { return _mm512_srli_epi32(x, Right); }
