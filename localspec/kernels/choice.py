@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Iterator
 from contextlib import suppress
 
 from localspec import files
@@ -11,7 +12,7 @@ from localspec.kernels.library import KernelsUnavailableError, Library
 from localspec.options import INSTRUCTION_SETS
 
 # Known to beat llama.cpp's kernels (docs/performance.md). Any other has to win a timing on the user's machine.
-_TIMED = ("avx2",)
+_TIMED = ("avx512", "avxvnni", "avx2")
 _CACHE_VERSION = 1
 
 
@@ -27,7 +28,9 @@ def choose(library: Library, wanted: str) -> str:
     runnable = runnable_here(library)
     if not runnable:
         raise KernelsUnavailableError(f"this {platform.machine()} CPU has none of their instruction sets")
-    fastest = runnable[0] if runnable[0] in _TIMED else _fastest(library, runnable)
+    if set(runnable) <= set(_TIMED):
+        return next(_passing(library, runnable))
+    fastest = _fastest(library, runnable)
     if fastest is None:
         raise KernelsUnavailableError("llama.cpp's own were faster on this CPU")
     self_test.check(library, fastest)
@@ -51,14 +54,15 @@ def _fastest(library: Library, candidates: list[str]) -> str | None:
     return fastest
 
 
-def _passing(library: Library, candidates: list[str]) -> list[str]:
-    """Those that pass their self-test. Raises if none does."""
-    passing = []
+def _passing(library: Library, candidates: list[str]) -> Iterator[str]:
+    """Those that pass their self-test, each tested as it is reached. Raises if none does."""
+    has_passed = False
     for isa in candidates:
         try:
             self_test.check(library, isa)
-            passing.append(isa)
         except KernelsUnavailableError:
-            if not passing and isa == candidates[-1]:
+            if not has_passed and isa == candidates[-1]:
                 raise
-    return passing
+        else:
+            has_passed = True
+            yield isa

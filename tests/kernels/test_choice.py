@@ -46,6 +46,7 @@ class FakeLibrary:
 
 @pytest.mark.parametrize(("avx512", "winner"), [(1, "avx512"), (4, "avx2")])
 def test_an_untimed_instruction_set_must_win_a_timing_which_is_kept(home, monkeypatch, avx512, winner):
+    monkeypatch.setattr(choice, "_TIMED", ("avx2",))
     home.mkdir()
     (home / "kernel-timing.json").write_text("{damaged")
     monkeypatch.setattr(self_test, "check", lambda *_: None)
@@ -54,6 +55,13 @@ def test_an_untimed_instruction_set_must_win_a_timing_which_is_kept(home, monkey
     monkeypatch.setattr(self_test, "time_product", None)
     assert choice.choose(FakeLibrary("avx512", "avx2"), "auto") == winner
     assert json.loads((home / "kernel-timing.json").read_text())["version"] == 1
+
+
+def test_the_widest_timed_instruction_set_needs_no_timing(monkeypatch):
+    monkeypatch.setattr(self_test, "check", lambda *_: None)
+    monkeypatch.setattr(self_test, "time_product", None)
+    assert choice.choose(FakeLibrary("avx2", "avxvnni", "avx512"), "auto") == "avx512"
+    assert choice.choose(FakeLibrary("avx2", "avxvnni"), "auto") == "avxvnni"
 
 
 def test_an_instruction_set_that_fails_its_self_test_is_passed_over(home, monkeypatch):
