@@ -40,7 +40,7 @@ template <class V, class Step> struct Unquantized {
             constexpr size_t distance = V::kWeightPrefetchBytes;
             const size_t ahead = distance + (c * kBytes + distance < row_bytes ? 0 : (Rows - 1) * row_bytes);
             UNROLLED for (int r = 0; r < Rows; r++) {
-                V::prefetch(reinterpret_cast<uintptr_t>(weights + r * row_bytes + c * kBytes) + ahead);
+                V::prefetch_weights(reinterpret_cast<uintptr_t>(weights + r * row_bytes + c * kBytes) + ahead);
                 const auto w = Step::load_weights(weights + r * row_bytes + c * kBytes);
                 UNROLLED for (int t = 0; t < N; t++) sums[r][t] = Step::add(sums[r][t], w, Step::load_inputs(inputs[t] + c * Step::kInputBytes));
             }

@@ -32,6 +32,7 @@ struct Neon {
         __prefetch(reinterpret_cast<const void *>(address));
 #endif
     }
+    static LOCALSPEC_INLINE void prefetch_weights(uintptr_t address) { prefetch(address); }
 
     static LOCALSPEC_INLINE Floats splat(float x) { return vdupq_n_f32(x); }
     static LOCALSPEC_INLINE Floats load(const float *p) { return vld1q_f32(p); }

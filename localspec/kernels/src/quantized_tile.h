@@ -130,9 +130,9 @@ template <class V, Format F> struct Quantized {
         for (int s = task.spans; s > 0; s--, header += header_bytes, inputs += N * kInputBytes) {
             Ints totals[N][kVectors];
             UNROLLED for (int t = 0; t < N; t++) UNROLLED for (int v = 0; v < kVectors; v++) totals[t][v] = V::zero_ints();
-            UNROLLED for (int line = 0; line < header_bytes; line += 64) V::prefetch(reinterpret_cast<uintptr_t>(header) + V::kWeightPrefetchBytes + line);
+            UNROLLED for (int line = 0; line < header_bytes; line += 64) V::prefetch_weights(reinterpret_cast<uintptr_t>(header) + V::kWeightPrefetchBytes + line);
             ROLLED for (int b = 0; b < L.blocks; b++, block += 4 * kRows) {
-                UNROLLED for (int p = 0; p < L.bits; p++) V::prefetch(reinterpret_cast<uintptr_t>(block) + p * plane_stride + V::kWeightPrefetchBytes);
+                UNROLLED for (int p = 0; p < L.bits; p++) V::prefetch_weights(reinterpret_cast<uintptr_t>(block) + p * plane_stride + V::kWeightPrefetchBytes);
                 add_block<N>(block, plane_stride, header + scales_at + b * block_groups * kRows,
                              inputs + b * kBlockColumns, inputs + kWordsAt + 4 * b * block_groups, totals);
             }

@@ -19,7 +19,7 @@ struct Word {
 struct Avx512 : X86 {
     using Floats = __m512;
     using Ints = __m512i;
-    static constexpr int kLanes = 16, kRegisters = 32, kStripeVectors = 1, kTileTokens = 12, kWeightPrefetchBytes = 1536;
+    static constexpr int kLanes = 16, kRegisters = 32, kStripeVectors = 1, kTileTokens = 12, kWeightPrefetchBytes = 2048;
     template <int> using Dot = WideDot<Avx512>;
 
     static LOCALSPEC_INLINE Floats splat(float x) { return _mm512_set1_ps(x); }
