@@ -21,6 +21,9 @@ OUR_KERNELS = (0.05, 0.08, 0.12, 0.16, 0.18, 0.18, 0.18)
 STOCK_CPU = (0.3, 0.3, 0.3, 0.3, 0.3, 0.25, 0.25)
 GPU = (0.08, 0.06, 0.06, 0.06, 0.06, 0.03, 0.02)
 
+# Widening is charged to this many rounds. Charged to one, a dear change would keep a narrow batch narrow for good.
+_ROUNDS_AT_A_WIDTH = 4
+
 _TIMING_NOISE = 0.08
 _LOAD_DRIFT, _SHAPE_DRIFT = 0.03, 0.01
 _LARGEST_SURPRISE = 0.35
@@ -69,7 +72,7 @@ class CostCurve:
         slope += self._coefficients[_PER_TOKEN_OF_CONTEXT] * context / _CONTEXT_UNIT
         # The tokens on the way to the last batch's width share what that saves, and the one past it gives it up.
         to_go, change = self._last_width - width, self._coefficients[_FOR_A_CHANGE]
-        return self._readings * slope + (-change / to_go if to_go > 0 else change * (to_go == 0))
+        return self._readings * slope + (-change / to_go if to_go > 0 else change / _ROUNDS_AT_A_WIDTH * (to_go == 0))
 
     def observe(self, width: int, context: int, seconds: float) -> None:
         if not self._learns:
