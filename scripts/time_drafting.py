@@ -20,11 +20,13 @@ import random_model
 import localspec
 from localspec.backend import devices
 from localspec.backend.native import llama
+from localspec.drafters import correction
 from localspec.drafters.lookup import Lookup
 from localspec.measure.prompts import Prompt, built_in, read_prompts
 from localspec.request import Request
 
-Options = Mapping[str, Any]  # for `load`, with "hides_logits" to keep the target's from lookup, and "alternatives"
+# For `load`, with "hides_logits" to keep the target's from lookup, and "alternatives" and "corrects" to turn those off.
+Options = Mapping[str, Any]
 PLAIN: Options = {"draft": None, "draft_tokens": 0}
 
 
@@ -32,6 +34,7 @@ class SetUp:
     def __init__(self, options: Options, resources: ExitStack) -> None:
         options = dict(options)
         self._hides_logits = options.pop("hides_logits", False)
+        self._corrects = options.pop("corrects", True)
         has_alternatives = options.pop("alternatives", True)
         self._model = resources.enter_context(localspec.load(**options))
         self._model._engine.target.most_alternatives *= has_alternatives
@@ -52,6 +55,8 @@ class SetUp:
         with ExitStack() as patches:
             if self._hides_logits:
                 patches.enter_context(mock.patch.object(Lookup, "_gap", lambda *_: 9))
+            if not self._corrects:
+                patches.enter_context(mock.patch.object(correction, "_WEIGHT", 0))
             patches.enter_context(mock.patch.object(llama, "llama_decode", self._timed("inside", llama.llama_decode)))
             self._timed("all", self._model._engine.step)()
         self._note_any_reply()
@@ -104,6 +109,7 @@ def parts(options: argparse.Namespace, _: Path) -> dict[str, dict[str, Options]]
         "+ the target's logits choose among matches": {"draft": None},
         "+ the draft model: everything": draft,
         "Everything but second choices": {**draft, "alternatives": False},
+        "Everything but correcting the draft's logits": {**draft, "corrects": False},
         "Everything but lookup": {**draft, "lookup": False},
         "Everything but the planner: 3 guesses a round": {**draft, "draft_tokens": 3},
     }

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from localspec.core.job import Job
 from localspec.core.spelling import Spelling
 from localspec.core.types import Backend, Guess, Tokenizer
+from localspec.drafters.correction import Correction
 from localspec.drafters.model import DraftModel, likeliest_chance, rated
 
 # Only the last tokens are tokenized again for each guess. Text without spaces is cut anywhere, but less often.
@@ -48,7 +49,9 @@ class BridgedModel(DraftModel):
         tokens = self._translated(job, ahead)
         return len(tokens) - self._backend.rewind(job.sequence, tokens)
 
-    def guess(self, job: Job, ahead: Sequence[int], rival: Guess | None, least: float = 1) -> Guess | None:
+    def guess(
+        self, job: Job, ahead: Sequence[int], rival: Guess | None, correction: Correction, least: float = 1
+    ) -> Guess | None:
         text, confidence = self._surplus(job, ahead), 1.0
         if not _is_whole(text):
             text, confidence = self._continuation(job, ahead)

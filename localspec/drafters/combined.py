@@ -10,6 +10,7 @@ from localspec.core.job import Job
 from localspec.core.planner import Backlog
 from localspec.core.types import Draft, Guess, Logits
 from localspec.drafters.alternatives import Alternatives
+from localspec.drafters.correction import Correction
 from localspec.drafters.lookup import Lookup
 from localspec.drafters.model import DraftModel
 
@@ -24,10 +25,14 @@ class CombinedDrafter:
         self, lookup: Lookup | None, model: DraftModel | None, forced: int | None, is_end: Callable[[int], bool]
     ) -> None:
         self._lookup, self._model, self._forced, self._is_end = lookup, model, forced, is_end
-        self._backlog = Backlog()
+        self._backlog, self._correction = Backlog(), Correction()
 
     def learn(self, logits: Logits) -> None:
-        if self._lookup and self._forced != 0:
+        if self._forced == 0:
+            return
+        logits = logits.copy()  # the target's next evaluation overwrites them
+        self._correction.learn(logits)
+        if self._lookup:
             self._lookup.learn(logits)
 
     def draft(self, job: Job, most: int, width: int, most_alternatives: int = 0) -> Draft:
@@ -93,7 +98,7 @@ class CombinedDrafter:
                 model.read_a_batch(job)
             return None
         self._backlog = Backlog()
-        return model.guess(job, draft.tokens, found, least)
+        return model.guess(job, draft.tokens, found, self._correction, least)
 
     def _is_worth_asking(self, job: Job, unread: int, reach: float, width: int, chance_without: float) -> bool:
         planner, context = job.planner, len(job.tokens)

@@ -93,7 +93,7 @@ class Lookup:
 
     def learn(self, logits: Logits) -> None:
         """The target's, for the last committed token."""
-        self._logits, self._best_logit = logits.copy(), logits.item(logits.argmax())
+        self._logits, self._best_logit = logits, logits.item(logits.argmax())
 
     def guess(self, tokens: Sequence[int], ahead: Sequence[int]) -> Guess | None:
         """`tokens` only ever grows; `ahead` is the draft so far."""

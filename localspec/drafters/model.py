@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from localspec.core.job import Job
 from localspec.core.types import Backend, Distribution, Feed, Guess, Logits
+from localspec.drafters.correction import Correction
 
 _CONFIDENCE_STEPS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)
 _RUNNER_UP_STEPS, _MOST_RUNNERS_UP = (0.03, 0.06, 0.1, 0.16, 0.25), 3
@@ -42,23 +43,25 @@ class DraftModel:
         length = min(len(self._backend.held(job.sequence)) + self.batch_size, len(tokens) - 1)
         self._evaluate(job, tokens, length, rows=0)
 
-    def guess(self, job: Job, ahead: Sequence[int], rival: Guess | None, least: float = 1) -> Guess | None:
+    def guess(
+        self, job: Job, ahead: Sequence[int], rival: Guess | None, correction: Correction, least: float = 1
+    ) -> Guess | None:
         """`rival` is another drafter's guess, since two that agree are more often right.
 
         Runners-up come with it if their chance may reach `least`.
         """
         sampler = job.sampler
-        text = self._translated(job, ahead)
-        logits = self._evaluate(job, text, len(text), rows=1, guessed=len(ahead))[0, : self._shared_vocabulary]
+        logits, for_last = self._logits(job, ahead, correction)
         logits = sampler.adjusted(logits, ahead)
-        token = int(logits.argmax())
-        if not math.isfinite(best := logits.item(token)):
+        if not math.isfinite(best := logits.item(logits.argmax())):
             return None  # only the target has the tokens that are allowed
         (tokens,) = (logits >= best - _NEGLIGIBLE_GAP * max(sampler.settings.temperature, 1)).nonzero()
+        scores = logits[tokens] if for_last is None else correction.applied(logits, tokens, for_last)
         if sampler.is_greedy:
-            distribution, weights = Distribution.certain(token), np.exp(logits[tokens] - best)
+            at = scores.argmax()
+            distribution, weights = Distribution.certain(tokens.item(at)), np.exp(scores - scores.item(at))
         else:
-            places, probabilities = sampler.distribution(logits[tokens])
+            places, probabilities = sampler.distribution(scores)
             distribution = Distribution(tokens := tokens[places], probabilities)
             weights = sampler.noisy(distribution, len(ahead))
         (token, confidence), *others = _likeliest(tokens, weights, least / 2)
@@ -68,6 +71,14 @@ class DraftModel:
             runners_up=tuple(_runner_up(job, token, confidence, rival) for token, confidence in others),
         )
 
+    def _logits(self, job: Job, ahead: Sequence[int], correction: Correction) -> tuple[Logits, Logits | None]:
+        """For the next place and, before a round's first guess, for the last committed token."""
+        text, for_last = self._translated(job, ahead), None if ahead else correction.own_for_last(job.tokens)
+        wanted = 1 if ahead or for_last is not None else 2
+        rows = self._evaluate(job, text, len(text), wanted, len(ahead))[:, : self._shared_vocabulary]
+        correction.note(job.tokens, ahead, rows[-1])
+        return rows[-1], rows[0] if len(rows) == 2 else for_last
+
     def _evaluate(self, job: Job, tokens: list[int], length: int, rows: int, guessed: int = 0) -> Logits:
         """Reads `tokens` up to `length`. The last `guessed` of them are not committed."""
         backend, settled = self._backend, len(tokens) - guessed
@@ -76,7 +87,7 @@ class DraftModel:
             end = min(
                 first + backend.batch_size, length, settled if settled - first > _MOST_READ_WITH_GUESSES else length
             )
-            wanted, start = rows if end == length else 0, self._clock()
+            wanted, start = min(rows, end - first) if end == length else 0, self._clock()
             (logits,) = backend.evaluate([Feed(job.sequence, tokens[first:end], wanted, max(end - settled, 0))])
             job.planner.note_model_evaluation(end - first, first, self._clock() - start, for_a_guess=bool(wanted))
             first = end

@@ -66,7 +66,7 @@ def test_time_drafting_runs_every_set_up_to_the_same_text(tiny, tiny_draft):
     rows = [
         line for line in script("time_drafting.py", "parts", "worst", *arguments).stdout.splitlines() if "x |" in line
     ]
-    assert len(rows) == 15
+    assert len(rows) == 16
     assert all(row.endswith("| 1 of 1 |") for row in rows[:-1])
 
 
