@@ -18,7 +18,8 @@ _PER_TOKEN_OF_CONTEXT, _FOR_A_CHANGE = -2, -1  # places among the coefficients
 
 # Each further token's cost between the knots, as a share of one token's: where measuring starts from.
 OUR_KERNELS = (0.05, 0.08, 0.12, 0.16, 0.18, 0.18, 0.18)
-STOCK_CPU = (0.3, 0.3, 0.3, 0.3, 0.3, 0.25, 0.25)
+# Among the dearest measured, since a seeded request never learns better and must not lose by drafting.
+STOCK_CPU = (0.65, 0.65, 0.6, 0.6, 0.6, 0.5, 0.35)
 GPU = (0.08, 0.06, 0.06, 0.06, 0.06, 0.03, 0.02)
 
 # Widening is charged to this many rounds. Charged to one, a dear change would keep a narrow batch narrow for good.

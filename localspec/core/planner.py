@@ -15,7 +15,7 @@ _ACCEPTANCE_MEMORY, _PACE_MEMORY = 0.99, 0.92
 # What is assumed of a draft model's guesses before it has made any.
 _FIRST_CHANCES = (0.3, 0.5, 0.8, 0.95)
 _RECENT_CHANCES = 48
-# A step of the draft model brings more than its guess: runners-up, and a place from which to guess on.
+# While a wider batch is cheap, a step of the draft model also brings runners-up and a place from which to guess on.
 _WORTH_OF_A_STEP = 1.25
 # The share of the time spent on trying a draft model that seems not to pay.
 _PROBE_SHARE = 0.01
@@ -54,8 +54,8 @@ class Planner:
     def model_surplus(self, reach: float, width: int, context: int, chance_without: float) -> float:
         """Seconds that a step of the draft model saves on average, against the best that can be done without it."""
         assert self.model
-        worth = reach * self._token_seconds * _WORTH_OF_A_STEP
         floor = self.target.marginal_seconds(width, context)
+        worth = reach * self._token_seconds * (_WORTH_OF_A_STEP if 2 * floor < self._token_seconds else 1)
         floor = max(worth * chance_without, floor) if chance_without else floor
         gains = [gain for chance in self._model_chances if (gain := worth * chance - floor) > 0]
         return sum(gains) / len(self._model_chances) - self.model.seconds(1, context)

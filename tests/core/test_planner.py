@@ -93,6 +93,15 @@ def test_a_useless_draft_costs_next_to_nothing(curve, draft_share, agreement):
     assert simulation.seconds(None) < simulation.seconds(0) / 0.97
 
 
+@pytest.mark.parametrize("agreement", [0.5, 0.75, 0.9])
+def test_a_frozen_planner_does_not_lose_on_the_dearest_stock_kernels(agreement):
+    simulation = Simulation("stock cpu", 0.14, lambda _: agreement)
+    simulation.cost = lambda width: 0.32 + 0.68 * width  # Q4_K_M on Zen 4
+    curve = costs.CostCurve(1, costs.STOCK_CPU)
+    frozen = Planner(curve.frozen(1), curve.frozen(0.135))
+    assert simulation.seconds(None, planner=frozen) < simulation.seconds(0) / 0.97
+
+
 def test_it_comes_back_when_the_draft_improves():
     simulation = Simulation("gpu", 0.08, lambda position: 0.9 * (position > 400))
     assert simulation.seconds(None) < 0.65 * simulation.seconds(0)
