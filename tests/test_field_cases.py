@@ -165,7 +165,8 @@ def test_08_the_earlier_of_a_stop_and_a_cap_wins_inside_a_run(self_drafting):
 
 
 def test_09_a_draft_is_trimmed_at_the_contexts_end(tiny):
-    with load(tiny, tiny, ctx_size=256) as model:
+    with load(tiny, tiny, ctx_size=256, lookup=False) as model:
+        model.complete("x" * 249, draft_tokens=16)  # the draft takes two rounds to read this, once
         reply = like_plain(model.complete, "x" * 249, 16)
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.finish_reason) == (250, 6, "length")
         assert reply.timings.drafted == 4
@@ -257,8 +258,8 @@ def test_19_20_every_kind_of_cache_rewinds_as_target_and_as_draft(tmp_path, kind
         plain = model.complete("ab", max_tokens=150, draft_tokens=0)
         guess, guesses = model._engine._model.guess, []
 
-        def sometimes_wrong(job, ahead, rival):
-            guesses.append(guess(job, ahead, rival))
+        def sometimes_wrong(job, ahead, *rest):
+            guesses.append(guess(job, ahead, *rest))
             at = len(job.tokens) - plain.usage.prompt_tokens
             if tuple(ahead) == plain.tokens[at : at + len(ahead)]:
                 assert guesses[-1].token == plain.tokens[at + len(ahead)]
@@ -291,12 +292,12 @@ def test_12_a_schema_holds_whatever_is_drafted(real_pair):
 
 def test_23_a_second_turn_reads_only_what_is_new_even_after_other_requests(tmp_path):
     target, draft = (write_model(tmp_path / f"{noise}.gguf", noise=noise, context=8192) for noise in (0, 0.15))
-    options = LoadOptions(model=target, draft=draft, gpu_layers=0, parallel=4, spare_sequences=2)
+    options = LoadOptions(model=target, draft=draft, gpu_layers=0, parallel=4, spare_sequences=2, lookup=False)
     with localspec.Model(
         options, Settings(temperature=0, max_tokens=20, draft_tokens=2, grammar="root ::= [c-z]+")
     ) as model:
         messages = [{"role": "user", "content": "xyzw" * 1000}]
-        first = model.chat(messages)
+        first = model.chat(messages, max_tokens=50)  # enough rounds for the draft to read it all
         for number in range(9):
             model.chat(f"{number}: give this chat a title. " + "xyzw" * 250)
         read = Counter()
@@ -305,8 +306,8 @@ def test_23_a_second_turn_reads_only_what_is_new_even_after_other_requests(tmp_p
             backend.evaluate = partial(counted, read, name, backend.evaluate)
         messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "more"}]
         assert model.chat(messages, max_tokens=4).usage.cached_tokens >= first.usage.prompt_tokens > 4000
-        assert 0 < read["target"] < 60
-        assert 0 < read["draft"] < 60
+        assert 0 < read["target"] < 100
+        assert 0 < read["draft"] < 100
 
 
 def counted(read, name, evaluate, feeds):

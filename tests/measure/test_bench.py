@@ -10,6 +10,7 @@ from localspec.measure import intervals, sums
 from localspec.measure.prompts import read_prompts
 from tests.support.contexts import needs_kernels
 from tests.support.processes import localspec, serving
+from tests.support.tiny_models import write_model
 
 
 @pytest.fixture
@@ -65,9 +66,9 @@ def test_under_rejection_alpha_is_the_sum_of_the_minima(bench, tmp_path):
 
 
 def test_a_looser_rule_admits_more_and_costs_log_probability(bench, tmp_path):
-    data = bench(
-        "--sweep", "accept", "--json", "--temperature", 0, "--draft-tokens", 4, "--report", tmp_path / "r.html"
-    )
+    worse = write_model(tmp_path / "worse.gguf", noise=0.3)  # so that what is admitted is clearly less likely
+    sweep = "--sweep", "accept", "--json", "--temperature", 0, "--draft-tokens", 4
+    data = bench(*sweep, "--draft", worse, "--report", tmp_path / "r.html")
     exact, two, five = data["rows"][:3]
     assert exact["relaxed_share"] == 0 < two["relaxed_share"] < five["relaxed_share"]
     assert exact["logprob"]["value"] > five["logprob"]["value"]
