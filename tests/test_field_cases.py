@@ -166,10 +166,10 @@ def test_08_the_earlier_of_a_stop_and_a_cap_wins_inside_a_run(self_drafting):
 
 def test_09_a_draft_is_trimmed_at_the_contexts_end(tiny):
     with load(tiny, tiny, ctx_size=256, lookup=False) as model:
-        model.complete("x" * 249, draft_tokens=16)  # the draft takes two rounds to read this, once
+        model.complete("x" * 249, draft_tokens=16)  # so that both caches hold the prompt
         reply = like_plain(model.complete, "x" * 249, 16)
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.finish_reason) == (250, 6, "length")
-        assert reply.timings.drafted == 4
+        assert reply.timings.drafted == 5  # the last token is the target's own
         assert model.complete("ab", max_tokens=30, draft_tokens=16).usage.completion_tokens == 30
 
 
