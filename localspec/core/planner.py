@@ -49,13 +49,17 @@ class Planner:
     def least_for_an_alternative(self, width: int, context: int) -> float:
         """The chance from which one pays in a batch of `width`. If accepted, it also widens the next batch."""
         added = self.target.marginal_seconds(width, context)
-        return max(added / (self._token_seconds - added), _LEAST_CHANCE) if 2 * added < self._token_seconds else 1
+        return max(added / (self._token_seconds - added), _LEAST_CHANCE) if self._is_cheap(added) else 1
+
+    def _is_cheap(self, added_seconds: float) -> bool:
+        """Whether a place in the batch can repay an alternative, which takes one now and one in the next round."""
+        return 2 * added_seconds < self._token_seconds
 
     def model_surplus(self, reach: float, width: int, context: int, chance_without: float) -> float:
         """Seconds that a step of the draft model saves on average, against the best that can be done without it."""
         assert self.model
         floor = self.target.marginal_seconds(width, context)
-        worth = reach * self._token_seconds * (_WORTH_OF_A_STEP if 2 * floor < self._token_seconds else 1)
+        worth = reach * self._token_seconds * (_WORTH_OF_A_STEP if self._is_cheap(floor) else 1)
         floor = max(worth * chance_without, floor) if chance_without else floor
         gains = [gain for chance in self._model_chances if (gain := worth * chance - floor) > 0]
         return sum(gains) / len(self._model_chances) - self.model.seconds(1, context)

@@ -28,7 +28,7 @@ class CombinedDrafter:
         self._backlog, self._correction = Backlog(), Correction()
 
     def learn(self, logits: Logits) -> None:
-        if self._forced == 0:
+        if self._forced == 0 or not (self._lookup or self._model):
             return
         logits = logits.copy()  # the target's next evaluation overwrites them
         self._correction.learn(logits)
