@@ -297,7 +297,8 @@ def test_23_a_second_turn_reads_only_what_is_new_even_after_other_requests(tmp_p
         options, Settings(temperature=0, max_tokens=20, draft_tokens=2, grammar="root ::= [c-z]+")
     ) as model:
         messages = [{"role": "user", "content": "xyzw" * 1000}]
-        first = model.chat(messages, max_tokens=50)  # enough rounds for the draft to read it all
+        model.chat(messages, max_tokens=50)  # enough rounds for the draft to read it all
+        first = model.chat(messages)
         for number in range(9):
             model.chat(f"{number}: give this chat a title. " + "xyzw" * 250)
         read = Counter()
@@ -306,8 +307,8 @@ def test_23_a_second_turn_reads_only_what_is_new_even_after_other_requests(tmp_p
             backend.evaluate = partial(counted, read, name, backend.evaluate)
         messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "more"}]
         assert model.chat(messages, max_tokens=4).usage.cached_tokens >= first.usage.prompt_tokens > 4000
-        assert 0 < read["target"] < 100
-        assert 0 < read["draft"] < 100
+        assert 0 < read["target"] < 60
+        assert 0 < read["draft"] < 60
 
 
 def counted(read, name, evaluate, feeds):
