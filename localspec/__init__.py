@@ -3,11 +3,11 @@
 The names in `__all__` are the whole public API. Every submodule is private and may change.
 """
 
-from localspec.api import Model, load
+from localspec.api.model import Model, load
+from localspec.data.events import Event, Logprob, ModelInfo, Reply, Timings, ToolCall, Usage
+from localspec.data.keywords import RequestOptions
+from localspec.data.messages import Message
 from localspec.errors import ContextOverflowError, InvalidInputError, LocalspecError, ModelError, StorageError
-from localspec.events import Event, Logprob, ModelInfo, Reply, Timings, ToolCall, Usage
-from localspec.messages import Message
-from localspec.request import RequestOptions
 
 __version__ = "0.1.0"
 

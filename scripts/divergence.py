@@ -15,12 +15,13 @@ import numpy as np
 from tqdm import tqdm
 
 import localspec
-from localspec.core.types import Feed, Logits
 from localspec.hub import catalog
 from localspec.hub.convert import convert
 from localspec.hub.pull import cached_checkpoint
+from localspec.speculation.types import Feed, Logits
 
-TEXT_TOKENS, STEP = 512, 32
+TEXT_TOKENS = 512
+STEP = 32
 # Chapters of the language reference that comes with Python.
 TOPICS = ("execmodel", "objects", "import", "exceptions", "comparisons", "calls", "strings", "debugger")
 
@@ -43,7 +44,8 @@ def measure(entry: catalog.Entry, texts: int, folder: Path) -> dict[str, float]:
         return localspec.load(model, draft=None, kernel=kernel, gpu_layers=0, ctx_size=TEXT_TOKENS)
 
     convert(cached_checkpoint(entry.source), folder / "bf16.gguf", "BF16", entry.name)
-    totals, tokens = np.zeros(2), 0
+    totals = np.zeros(2)
+    tokens = 0
     with (
         load(folder / "bf16.gguf", "off") as original,
         load(entry.name, "off") as stock,

@@ -59,7 +59,8 @@ def hand_over(program: str, *arguments: str) -> None:
 def _install_llama_cpp() -> None:
     """A prebuilt wheel for the GPU if there is one that works, and a build from source otherwise."""
     (pinned,) = re.findall(r"llama-cpp-python==[\d.]+", (ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-    build, flags = _gpu_build(), ""
+    build = _gpu_build()
+    flags = ""
     if build and not os.environ.get("CMAKE_ARGS"):
         _say(f"Fetching llama.cpp's prebuilt {build} wheel.")
         fetch = [*_PIP, "install", "--no-deps", "--only-binary", ":all:", "--index-url", f"{_WHEELS}/{build}", pinned]
@@ -97,8 +98,10 @@ def _gpu_build() -> "str | None":
 
 
 def _fingerprint() -> str:
-    """Of all that an install depends on. Python sources are read in place and need none."""
+    """Of all that an install depends on. Python sources are read in place, but the install lists their paths."""
     digest = hashlib.sha256(os.fsencode(ROOT))
+    for path in sorted((ROOT / "localspec").rglob("*.py")):
+        digest.update(os.fsencode(path))
     for path in ROOT / "pyproject.toml", ROOT / "CMakeLists.txt", *sorted((ROOT / "localspec/kernels/src").iterdir()):
         digest.update(path.read_bytes())
     return digest.hexdigest()
@@ -109,7 +112,8 @@ def _run(command: "list[str]", check: "str | None" = None, flags: str = "") -> b
     environment = {"CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count() or 1), **os.environ}
     # Image support is slow to compile and is not used.
     environment["CMAKE_ARGS"] = f"-DLLAVA_BUILD=OFF -DGGML_RPC=ON {flags} {os.environ.get('CMAKE_ARGS', '')}"
-    log, start = ROOT / "build" / "setup.log", time.monotonic()
+    log = ROOT / "build" / "setup.log"
+    start = time.monotonic()
     try:
         log.parent.mkdir(exist_ok=True)
         with (

@@ -15,19 +15,20 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from localspec.api.loading import load_engine
 from localspec.backend import devices, fit
 from localspec.backend.native import llama
-from localspec.engine import Engine
+from localspec.data.events import ModelInfo
+from localspec.data.options import LoadOptions
+from localspec.data.request import Settings
+from localspec.engine.engine import Engine
 from localspec.errors import LocalspecError
-from localspec.events import ModelInfo
-from localspec.loading import load_engine
 from localspec.measure.comparison import compare
 from localspec.measure.prompts import built_in
 from localspec.measure.runs import with_fixed_drafts
-from localspec.options import LoadOptions
-from localspec.request import Settings
 
-_GOAL, _ESTIMATE_TOLERANCE = 1.2, 0.1
+_GOAL = 1.2
+_ESTIMATE_TOLERANCE = 0.1
 _BUFFER = re.compile(rb"(\S+) +(?:model|KV|RS|compute) buffer size = +([\d.]+) MiB")
 Result = tuple[bool, str]
 
@@ -68,7 +69,8 @@ def check_estimates(info: ModelInfo, offered: Sequence[devices.Device]) -> Itera
 def check_rejections(engine: Engine, tokens: int) -> Result:
     settings = with_fixed_drafts(Settings(temperature=0, max_tokens=tokens))
     comparisons = [compare(engine, prompt, settings, 0) for prompt in built_in(1)[:3]]
-    drafted, accepted = sum(each.drafted for each in comparisons), sum(each.accepted for each in comparisons)
+    drafted = sum(each.drafted for each in comparisons)
+    accepted = sum(each.accepted for each in comparisons)
     outcomes = [each.outcome for each in comparisons]
     text = f"forced drafts: {accepted} of {drafted} accepted; against plain decoding: {', '.join(outcomes)}"
     return 0 < accepted < drafted and set(outcomes) <= {"same", "rounding"}, text
@@ -90,7 +92,8 @@ def race(peer: str, info: ModelInfo, arguments: argparse.Namespace) -> None:
         commands["llama-server, draft"] = [*commands["llama-server"], *drafting]
     ours = [sys.executable, "-m", "localspec", "serve", str(info.path), "--draft", str(info.draft_path or "none")]
     commands["localspec"] = [*ours, *shared]
-    speeds, asking = {}, argparse.Namespace(max_tokens=arguments.max_tokens, temperature=0)
+    speeds = {}
+    asking = argparse.Namespace(max_tokens=arguments.max_tokens, temperature=0)
     for name, command in commands.items():
         with racing["running"](name, shlex.join(command), asking) as server:
             speeds[name] = racing["speeds"](

@@ -45,7 +45,8 @@ def write(path: Path, shape: Shape, only_type: str | None = None) -> Path:
     for name, size in _tensor_sizes(shape).items():
         type_name = tensor_type(name, size, "Q4_K_M", shape.layers, output)
         type_name = only_type if only_type and len(size) > 1 else type_name
-        type_id, rows = gguf.GGMLQuantizationType(ggml.type_ids[type_name]), math.prod(size[:-1])
+        type_id = gguf.GGMLQuantizationType(ggml.type_ids[type_name])
+        rows = math.prod(size[:-1])
         writer.add_tensor_info(name, size, np.dtype(np.float32), rows * ggml.row_size(type_id, size[-1]), type_id)
         tensors.append((_random_rows(type_name, size[-1]), rows))
     writer.write_header_to_file()
@@ -95,7 +96,9 @@ def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
 
 
 def _tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
-    width, queries, cached = shape.width, shape.heads * shape.head_size, shape.cache_heads * shape.head_size
+    width = shape.width
+    queries = shape.heads * shape.head_size
+    cached = shape.cache_heads * shape.head_size
     layer: dict[str, tuple[int, ...]] = {
         "attn_norm": (width,),
         "attn_q": (queries, width),

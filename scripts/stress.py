@@ -25,9 +25,13 @@ import psutil
 from tqdm import tqdm
 
 Json = dict[str, Any]
-CONTEXT, REPLY_TOKENS, CASES_PER_ROUTE, PHASES = 512, 12, 6, 4
+CONTEXT = 512
+REPLY_TOKENS = 12
+CASES_PER_ROUTE = 6
+PHASES = 4
 # After the first phase, memory may grow by this share and this much more, which is what the allocator moves by.
-GROWTH_SHARE, GROWTH_BYTES = 0.02, 8 * 10**6
+GROWTH_SHARE = 0.02
+GROWTH_BYTES = 8 * 10**6
 BAD_VALUES = [None, -5, 1e99, "x", "\ud800", [], [[]], {}, {"type": 1}, [{"role": 5}], True]
 WORDS = ("river", "stone", "lamp", "orange", "violin", "harbour", "winter", "engine", "garden", "mirror", "falcon")
 
@@ -99,7 +103,8 @@ class Client:
 
 def make_cases(client: Client) -> list[Case]:
     """Of each route's prompts, one nearly fills the context and one overflows it."""
-    chance, cases = random.Random(0), []
+    chance = random.Random(0)
+    cases = []
     for path, route in ROUTES.items():
         for number in range(CASES_PER_ROUTE):
             start = " ".join(chance.choices(WORDS, k=4))
@@ -168,7 +173,10 @@ def serving(arguments: list[str], log: Path) -> Iterator[tuple[Client, psutil.Pr
 
 
 def stress(client: Client, server: psutil.Process, requests: int, clients: int) -> list[str]:
-    cases, kinds, faults, levels = make_cases(client), Counter[str](), [], []
+    cases = make_cases(client)
+    kinds = Counter[str]()
+    faults = []
+    levels = []
     if len(texts := {case.alone[1] for case in cases}) < len(cases) / 3:
         sys.exit(f"This model gave only {len(texts)} different replies, so a mix-up could go unseen. Use another.")
     with ThreadPoolExecutor(clients) as pool, tqdm(total=requests, unit=" requests", disable=None) as progress:

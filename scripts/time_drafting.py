@@ -20,10 +20,10 @@ import random_model
 import localspec
 from localspec.backend import devices
 from localspec.backend.native import llama
+from localspec.data.request import Request
 from localspec.drafters import correction
 from localspec.drafters.lookup import Lookup
 from localspec.measure.prompts import Prompt, built_in, read_prompts
-from localspec.request import Request
 
 # For `load`, with "hides_logits" to keep the target's from lookup, and "alternatives" and "corrects" to turn those off.
 Options = Mapping[str, Any]
@@ -94,14 +94,16 @@ def compare(title: str, set_ups: Mapping[str, Options], shared: Options, prompts
     speeds = [1e9 * set_up.totals["tokens"] / max(set_up.totals["all"], 1) for set_up in running.values()]
     baseline = next(iter(running.values())).replies
     for (name, set_up), speed in zip(running.items(), speeds, strict=True):
-        totals, same = set_up.totals, sum(ours == plain for ours, plain in zip(set_up.replies, baseline, strict=True))
+        totals = set_up.totals
+        same = sum(ours == plain for ours, plain in zip(set_up.replies, baseline, strict=True))
         cells = [f"{speed:.1f}", f"{speed / (speeds[0] or 1):.3f}x", f"{totals['accepted']} of {totals['drafted']}"]
         cells += [f"{1 - totals['inside'] / max(totals['all'], 1):.1%}", f"{same} of {len(prompts)}"]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 def parts(options: argparse.Namespace, _: Path) -> dict[str, dict[str, Options]]:
-    draft, no_logits = {"draft": options.draft}, {"hides_logits": True}
+    draft = {"draft": options.draft}
+    no_logits = {"hides_logits": True}
     set_ups: dict[str, Options] = {
         "Plain decoding": PLAIN,
         "Lookup in the request's own text": {"draft": None, "lookup_history": False, **no_logits},
@@ -119,7 +121,8 @@ def parts(options: argparse.Namespace, _: Path) -> dict[str, dict[str, Options]]
 def worst(options: argparse.Namespace, folder: Path) -> dict[str, dict[str, Options]]:
     """Lookup would hide a loss, so it is off where the draft is at fault."""
     noise = random_model.write_like(folder / "noise.gguf", options.draft)
-    hot, stock = {"temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0}, {"kernel": "off"}
+    hot = {"temperature": 2, "top_k": 0, "top_p": 1, "min_p": 0}
+    stock = {"kernel": "off"}
     return {
         "A useless draft": {
             "Plain decoding": PLAIN,

@@ -24,9 +24,11 @@ from localspec.backend import devices
 from localspec.backend.context import Context
 from localspec.backend.native import llama
 from localspec.backend.placement import kernel_library
-from localspec.core.types import Feed
+from localspec.speculation.types import Feed
 
-SHALLOW, DEEP, PROMPT = 256, 4096, 512
+SHALLOW = 256
+DEEP = 4096
+PROMPT = 512
 TYPE_WIDTHS = (1, 2, 3, 4, 5, 8, 16, 128)
 # Large enough not to fit in a cache, at two bits a weight.
 TYPE_SHAPE = random_model.SHAPES["llama-3.1-8b"]._replace(layers=2, vocabulary=512)
@@ -56,7 +58,9 @@ def seconds(context: Context, width: int, depth: int) -> float:
 def fill_caches(contexts: list[Context], depth: int) -> None:
     """With zeros, which take as long to attend to as real keys and do not take minutes to compute."""
     params = llama.llama_context_default_params()
-    params.n_ctx, params.n_batch, params.kv_unified = depth, depth, True
+    params.n_ctx = depth
+    params.n_batch = depth
+    params.kv_unified = True
     # Asking for a node's result and then refusing it makes llama.cpp skip the rest of the graph.
     params.cb_eval = llama.ggml_backend_sched_eval_callback(lambda _node, ask, _user: ask)
     helper = llama.llama_init_from_model(contexts[-1].weights.handle, params)
@@ -71,12 +75,14 @@ def fill_caches(contexts: list[Context], depth: int) -> None:
 
 
 def time_model(model: str | Path, folder: Path, options: argparse.Namespace) -> dict[str, str]:
-    meter, source = folder / "bandwidth", Path(__file__).with_name("bandwidth.cpp")
+    meter = folder / "bandwidth"
+    source = Path(__file__).with_name("bandwidth.cpp")
     subprocess.run([os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-pthread", source, "-o", meter], check=True)
     with both(model, DEEP + 256, options) as contexts:
         fill_caches(contexts, DEEP)
         deep = np.array([[seconds(context, 5, DEEP) for context in contexts] for _ in range(options.repeats)])
-        bandwidths, narrow = [], []
+        bandwidths = []
+        narrow = []
         for _ in range(options.repeats):
             bandwidths.append(float(subprocess.check_output([meter, str(options.threads)])))
             narrow.append([[seconds(context, width, SHALLOW) for width in (1, 5, 16)] for context in contexts])

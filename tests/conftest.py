@@ -6,10 +6,10 @@ import pytest
 from hypothesis import settings
 
 import localspec
-from localspec import files
 from localspec.hub import catalog
 from localspec.hub.names import resolve
 from localspec.hub.pull import cached_checkpoint
+from localspec.system import files
 from tests.support.tiny_models import write_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

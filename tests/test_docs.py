@@ -77,9 +77,10 @@ def test_the_curl_example_runs(tiny):
     assert json.loads(answer)["usage"]["completion_tokens"] == 5
 
 
-def test_the_commands_page_is_what_the_help_says():
+def test_what_is_derived_from_the_options_is_up_to_date():
+    for path, text in runpy.run_path(str(ROOT / "scripts/write_reference.py"))["derived_files"]().items():
+        assert text_of(path) == text
     page = text_of("docs/commands.md")
-    assert runpy.run_path(str(ROOT / "scripts/write_commands.py"))["updated"](page) == page
     assert [name for name in cli.commands if f"<!-- help: {name} -->" not in page] == []
 
 

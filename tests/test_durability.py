@@ -64,7 +64,8 @@ def test_a_disk_that_fills_during_a_conversion_keeps_the_download(hub, home):
 
 
 def test_a_killed_save_leaves_the_old_chat_or_the_new(tmp_path):
-    path, found = tmp_path / "chat.json", set()
+    path = tmp_path / "chat.json"
+    found = set()
     imports = "from pathlib import Path; from localspec.cli.conversation import Conversation"
     statement = f"Conversation('new' * 100_000).save(Path({str(path)!r}))"
     for _ in kills(imports, statement, ["conversation.py", "files.py"], lambda: Conversation("old").save(path), 24):
@@ -101,6 +102,7 @@ def test_fifty_loads_leave_nothing_behind(tiny, tiny_draft, kernel):
         )
         return process.memory_info().rss, (process.num_fds(), process.num_threads(), mapped, ours)
 
-    (size, handles), (later_size, later_handles) = after(10), after(50)
+    (size, handles) = after(10)
+    (later_size, later_handles) = after(50)
     assert later_handles == handles
     assert later_size - size < 20 * tiny.stat().st_size  # one leak a load would be fifty

@@ -8,7 +8,7 @@ from tests.support.fakes import FLAT, steady_planner
 
 pytestmark = needs_kernels
 
-LONG_TEXT = (ROOT / "localspec/core/planner.py").read_text(encoding="utf-8")[:4800]
+LONG_TEXT = (ROOT / "localspec/speculation/planner.py").read_text(encoding="utf-8")[:4800]
 PROMPTS = {"short": "Explain how tides work.", "past 1,000 tokens": f"{LONG_TEXT}\n\nDescribe this code at length."}
 
 
@@ -28,7 +28,8 @@ def test_every_draft_length_gives_the_plain_text(real_pair, prompt, sampling):
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 11}], ids=["greedy", "seeded"])
 def test_alternatives_give_the_plain_text(real_pair, sampling, monkeypatch):
-    engine, lengths = real_pair._engine, []
+    engine = real_pair._engine
+    lengths = []
     plain = real_pair.chat(PROMPTS["short"], draft_tokens=0, max_tokens=96, **sampling)
     monkeypatch.setattr(engine, "planner", steady_planner(FLAT))
     evaluate = engine.target.evaluate

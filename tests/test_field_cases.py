@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import localspec
-from localspec.messages import as_messages
-from localspec.options import LoadOptions
-from localspec.request import Request, Settings
+from localspec.data.messages import as_messages
+from localspec.data.options import LoadOptions
+from localspec.data.request import Request, Settings
 from tests.support.contexts import all_logits, needs_kernels, open_context
 from tests.support.tiny_models import BOS, TEMPLATE, write_model
 
@@ -64,13 +64,15 @@ def test_01_greedy_text_equals_plain(tmp_path, tiny_draft, weights):
 def test_01_on_stock_kernels_text_forks_only_where_rounding_can_decide(smol_135m):
     with load(smol_135m, smol_135m, kernel="off", ctx_size=256, lookup=False) as model:
         assert not model.info.identical_to_plain
-        engine, runs = model._engine, []
+        engine = model._engine
+        runs = []
         for number in range(20):
             prompt = f"Story {number}. Once upon a time"
             texts = [written_tokens(model, prompt, draft_tokens=length, max_tokens=24) for length in (0, 1, 4, 8)]
             runs.append((engine.prompter.tokenize(prompt), *texts))
     with open_context(smol_135m, "off") as context:
-        drift, margins = 0, [0]
+        drift = 0
+        margins = [0]
         for prompt, plain, *drafted in runs:
             logits = all_logits(context, prompt + plain, 1)
             drift = max(drift, *(np.abs(all_logits(context, prompt + plain, w) - logits).max() for w in (2, 5, 9)))
@@ -100,7 +102,8 @@ def test_02_frequencies_match_plain(pair, accept):
 
 def test_03_drafting_from_a_poor_match_all_but_stops(tiny, tmp_path):
     with load(tiny, write_model(tmp_path / "stranger.gguf", seed=5)) as model:
-        draft, steps = model._engine.draft, []
+        draft = model._engine.draft
+        steps = []
         evaluate = draft.evaluate
         draft.evaluate = lambda feeds: steps.append(1) or evaluate(feeds)
         reply = model.complete("ab", temperature=1.5, seed=1, max_tokens=600)
@@ -187,7 +190,8 @@ def test_11_penalties_and_bias_count_only_what_was_sent(real_pair, name, monkeyp
     # What earlier tests taught the planner would decide whether the draft model is asked at all.
     engine = real_pair._engine
     monkeypatch.setattr(engine, "planner", engine.with_fresh_planner().planner)
-    prompt, (cat, end) = "the cat " * 12 + "the", engine.prompter.tokenize(" cat<|im_end|>")
+    prompt = "the cat " * 12 + "the"
+    (cat, end) = engine.prompter.tokenize(" cat<|im_end|>")
     endless = {"logit_bias": {end: -100}}
     penalty = endless | {name: {end: -100, cat: -100} if name == "logit_bias" else 6}
     unpenalized = real_pair.complete(prompt, max_tokens=30, **endless)
@@ -256,7 +260,8 @@ def test_19_20_every_kind_of_cache_rewinds_as_target_and_as_draft(tmp_path, kind
     # A draft whose own state went wrong would stop agreeing with itself. Planted wrong guesses force it back.
     with load(target, target, lookup=False) as model:
         plain = model.complete("ab", max_tokens=150, draft_tokens=0)
-        guess, guesses = model._engine._model.guess, []
+        guess = model._engine._model.guess
+        guesses = []
 
         def sometimes_wrong(job, ahead, *rest):
             guesses.append(guess(job, ahead, *rest))
@@ -323,7 +328,8 @@ def test_17_overlapping_requests_share_batches_and_a_full_cache_and_equal_their_
     with load(*models, temperature=1, ctx_size=512) as model:
         solo = [model.chat(prompt, **options).tokens for prompt, options in requests]
     with load(*models, temperature=1, ctx_size=512, parallel=4) as model:
-        target, sizes = model._engine.target, set()
+        target = model._engine.target
+        sizes = set()
         evaluate = target.evaluate
         target.evaluate = lambda feeds: sizes.add(len(feeds)) or evaluate(feeds)
         streams = [model.stream(prompt, **options) for prompt, options in requests]

@@ -3,7 +3,8 @@ import io
 
 import pytest
 
-from localspec import InvalidInputError, StorageError, files
+from localspec import InvalidInputError, StorageError
+from localspec.system import files
 
 TEXT = "één\n\ntwee 🦜\n"
 
@@ -20,7 +21,7 @@ def test_text_reads_the_same_however_it_was_saved(encoding, line_end):
     [
         ("één".encode("cp1252"), "notes is not UTF-8"),
         ("one".encode("utf-16-le"), "without a byte order mark"),
-        (b"x" * (files.LARGEST_TEXT + 1), "over the limit of 64 MiB"),
+        (b"x" * (files.MAX_TEXT_BYTES + 1), "over the limit of 64 MiB"),
     ],
     ids=["legacy", "no mark", "huge"],
 )

@@ -10,12 +10,12 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from localspec import LocalspecError
+from localspec.chat import tool_syntax
+from localspec.chat.splitter import Splitter
+from localspec.chat.stops import StopScanner
 from localspec.cli.conversation import Conversation
 from localspec.hub import catalog, names, reference
 from localspec.measure.prompts import read_prompts
-from localspec.text import tool_syntax
-from localspec.text.splitter import Splitter
-from localspec.text.stops import StopScanner
 from tests.cli.test_conversation import SAVED
 
 fuzzing = settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
@@ -98,7 +98,8 @@ def test_no_stop_is_ever_sent_and_no_text_before_it_is_lost(pieces, data):
     text = "".join(pieces)
     inside = st.tuples(st.integers(0, len(text)), st.integers(1, 6)).map(lambda span: text[span[0] :][: span[1]])
     stops = data.draw(st.lists((inside | st.text(max_size=3)).filter(bool), max_size=4))
-    scanner, sent = StopScanner(stops), ""
+    scanner = StopScanner(stops)
+    sent = ""
     for piece in pieces:
         sent += scanner.scan(piece)[0]
         if scanner.found:

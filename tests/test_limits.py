@@ -9,14 +9,15 @@ from functools import partial
 import pytest
 
 import localspec
-from localspec import InvalidInputError, checks
+from localspec import InvalidInputError
+from localspec.chat import tool_syntax
+from localspec.chat.splitter import Splitter
 from localspec.cli.conversation import Conversation
+from localspec.data import checks
+from localspec.data.request import Settings
 from localspec.drafters.lookup import History, Lookup
 from localspec.measure.prompts import read_prompts
-from localspec.request import Settings
 from localspec.server.protocols import anthropic, ollama, openai, openai_completions, responses
-from localspec.text import tool_syntax
-from localspec.text.splitter import Splitter
 from tests.support.contexts import open_context
 from tests.support.fakes import FakeBackend, fake_engine, run
 from tests.support.tiny_models import write_model
@@ -57,7 +58,8 @@ def looking_up(size):
     def work():
         history = History()
         history.add([at * at % 97 for at in range(10 * size)])
-        lookup, tokens = Lookup(history), [at % 89 for at in range(10 * size)]
+        lookup = Lookup(history)
+        tokens = [at % 89 for at in range(10 * size)]
         for at in range(size):
             tokens.append(at % 83)
             lookup.guess(tokens, [])
@@ -95,7 +97,8 @@ GROWING = {
 def test_ten_times_the_job_takes_about_ten_times_the_work_and_memory(model, name):
     make = GROWING.get(name, lambda size: partial(model.count_tokens, turns(size)))
     make(10)()
-    (calls, peak), (more_calls, higher_peak) = cost(make(200)), cost(make(2000))
+    (calls, peak) = cost(make(200))
+    (more_calls, higher_peak) = cost(make(2000))
     assert more_calls < 13 * calls
     assert higher_peak < 15 * peak
 
@@ -146,7 +149,8 @@ def test_brackets_and_commas_inside_strings_do_not_count():
 
 
 def test_a_long_conversation_is_tokenized_in_parts_with_the_same_tokens(model):
-    vocabulary, text = model._engine.tokenizer, " a b</s> ab\n" * 1000
+    vocabulary = model._engine.tokenizer
+    text = " a b</s> ab\n" * 1000
     assert len(vocabulary._parts(text)) > 5
     assert vocabulary.tokenize(text, is_prompt=False) == vocabulary._tokenize(text)
 

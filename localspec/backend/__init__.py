@@ -1,1 +1,4 @@
-"""Private. Everything that talks to llama.cpp. Importing `native`, or a module that uses it, loads the library."""
+"""Runs models on llama.cpp, and plans their memory. It checks files and batches first, as llama.cpp aborts on bad ones.
+
+May import: contracts, data, kernels, system, errors.
+"""

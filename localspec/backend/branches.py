@@ -11,7 +11,8 @@ from localspec.backend.native import llama
 
 class Branches:
     def __init__(self, memory: Any, ids: range) -> None:
-        self.ids, self._memory = ids, memory
+        self.ids = ids
+        self._memory = memory
         self._trunk = 0
         self._lengths = dict.fromkeys(ids, 0)  # how much of the trunk each holds
         self._grown = 0  # how many of them may hold more than that
@@ -19,7 +20,8 @@ class Branches:
     def grow_from(self, trunk: int, length: int, count: int) -> None:
         """Makes the first `count` hold what `trunk` does, which is `length` tokens."""
         self.rewind(self._trunk, length if trunk == self._trunk else 0)
-        self._trunk, self._grown = trunk, count
+        self._trunk = trunk
+        self._grown = count
         first = llama.llama_memory_seq_pos_min(self._memory, trunk)
         for branch in self.ids[:count]:
             # Behind a sliding window, the trunk may have lost cells since.

@@ -5,13 +5,13 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from localspec.backend.native import llama
-from localspec.core.types import Feed
-from localspec.request import MOST_DRAFT_TOKENS
+from localspec.data.request import MAX_DRAFT_TOKENS
+from localspec.speculation.types import Feed
 
 # Only the recurrent part: a hybrid's attention cache is trimmed as usual.
 _FLAGS = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
 # Reading accepted guesses again never takes a longer feed than this, so a longer one is a prompt's.
-_LONGEST_REPLAY = MOST_DRAFT_TOKENS + 2
+_MAX_REPLAY = MAX_DRAFT_TOKENS + 2
 
 
 class _Checkpoint(NamedTuple):
@@ -29,9 +29,10 @@ class Checkpoints:
 
     def save_before(self, feed: Feed, length: int) -> None:
         starts_guessing = 0 < feed.guessed <= len(feed.tokens)
-        if not length or not (starts_guessing or len(feed.tokens) > _LONGEST_REPLAY):
+        if not length or not (starts_guessing or len(feed.tokens) > _MAX_REPLAY):
             return
-        kind, saved = "draft" if starts_guessing else "prompt", self._saved[feed.sequence]
+        kind = "draft" if starts_guessing else "prompt"
+        saved = self._saved[feed.sequence]
         size = llama.llama_state_seq_get_size_ext(self._context, feed.sequence, _FLAGS)
         earlier = saved.pop(kind, None)
         state = earlier.state if earlier and len(earlier.state) == size else (ctypes.c_uint8 * size)()

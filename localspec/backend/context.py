@@ -12,14 +12,15 @@ from localspec.backend.header import not_a_text_generator
 from localspec.backend.model import Weights
 from localspec.backend.native import ggml, interrupts_deferred, llama, logged_errors
 from localspec.backend.placement import Placement, kernel_library
-from localspec.core.types import Feed, Logits, shared_prefix
+from localspec.data.request import MAX_DRAFT_TOKENS
 from localspec.errors import ModelError
 from localspec.kernels.library import Session
-from localspec.request import MOST_DRAFT_TOKENS
+from localspec.speculation.types import Feed, Logits, shared_prefix
 
 # The most tokens in one evaluation, which bounds the wait for a cancel. Our kernels gain nothing from more.
-_BATCH_ON_OUR_KERNELS, _BATCH_ON_STOCK = 128, 512
-_MOST_ALTERNATIVES = 8
+_BATCH_ON_OUR_KERNELS = 128
+_BATCH_ON_STOCK = 512
+_MAX_ALTERNATIVES = 8
 
 
 def batch_size(placement: Placement, context_size: int) -> int:
@@ -32,19 +33,24 @@ class Context:
     def __init__(
         self, weights: Weights, size: int, threads: devices.ThreadPool, sequences: int = 1, cache_type: str = "f16"
     ) -> None:
-        self.weights, self.context_size, self.vocabulary_size = weights, size, weights.vocabulary.size
+        self.weights = weights
+        self.context_size = size
+        self.vocabulary_size = weights.vocabulary.size
         self._cached: list[list[int]] = [[] for _ in range(sequences)]
         self._handle = self._batch = self._session = None
-        isa, offload = weights.placement.isa, weights.placement.offload
+        isa = weights.placement.isa
+        offload = weights.placement.offload
         self.batch_size = batch_size(weights.placement, size)
-        self._most_rows = min(self.batch_size, sequences * (MOST_DRAFT_TOKENS + 1))
-        self._rows, self._rows_at = np.empty((0, self.vocabulary_size), np.float32), 0
+        self._most_rows = min(self.batch_size, sequences * (MAX_DRAFT_TOKENS + 1))
+        self._rows = np.empty((0, self.vocabulary_size), np.float32)
+        self._rows_at = 0
         # Our attention takes them in its one pass over the cache. llama.cpp wants room for a token of each sequence.
         can_branch = isa and not offload and not weights.is_recurrent
-        self.most_alternatives = min(_MOST_ALTERNATIVES, max(self._most_rows - sequences, 0)) if can_branch else 0
+        self.most_alternatives = min(_MAX_ALTERNATIVES, max(self._most_rows - sequences, 0)) if can_branch else 0
 
         params = llama.llama_context_default_params()
-        params.n_ctx, params.n_seq_max = size, sequences + self.most_alternatives
+        params.n_ctx = size
+        params.n_seq_max = sequences + self.most_alternatives
         params.kv_unified = bool(isa) or sequences > 1  # a lone sequence on stock kernels runs as in llama-server
         params.n_batch = params.n_ubatch = self.batch_size
         params.n_outputs_max = self._most_rows
@@ -151,15 +157,22 @@ class Context:
     def _add(self, feed: Feed, first: int) -> int:
         """Writes the feed into the batch from index `first`, and returns where it ends."""
         ids, positions, wanted, sequence_counts, sequence_ids = self._batch_fields
-        start, end = len(self._cached[feed.sequence]), first + len(feed.tokens)
+        start = len(self._cached[feed.sequence])
+        end = first + len(feed.tokens)
         for at, token in enumerate(feed.tokens, first):
-            ids[at], positions[at], wanted[at] = token, start + at - first, at >= end - feed.rows
-            sequence_counts[at], sequence_ids[at][0] = 1, feed.sequence
+            ids[at] = token
+            positions[at] = start + at - first
+            wanted[at] = at >= end - feed.rows
+            sequence_counts[at] = 1
+            sequence_ids[at][0] = feed.sequence
         if feed.alternatives:
             self._branches.grow_from(feed.sequence, start, len(feed.alternatives))
         for branch, (after, token) in zip(self._branches.ids, feed.alternatives, strict=False):
-            ids[end], positions[end], wanted[end] = token, start + after, True
-            sequence_counts[end], sequence_ids[end][0] = 1, branch
+            ids[end] = token
+            positions[end] = start + after
+            wanted[end] = True
+            sequence_counts[end] = 1
+            sequence_ids[end][0] = branch
             for at in range(first, first + after):
                 sequence_ids[at][sequence_counts[at]] = branch
                 sequence_counts[at] += 1
@@ -184,8 +197,10 @@ class Context:
             llama.llama_synchronize(self._handle)  # so that a GPU's time is charged to this call
         elif (address := ctypes.addressof((pointer := llama.llama_get_logits(self._handle)).contents)) != self._rows_at:
             # llama.cpp moves its buffer when it grows. Only the rows that it has filled are read.
-            self._rows, self._rows_at = np.ctypeslib.as_array(pointer, (self._most_rows, self.vocabulary_size)), address
-        split, first = [], 0
+            self._rows = np.ctypeslib.as_array(pointer, (self._most_rows, self.vocabulary_size))
+            self._rows_at = address
+        split = []
+        first = 0
         for feed in feeds:
             split.append(self._rows[first : first + feed.rows + len(feed.alternatives)])
             first += len(split[-1])

@@ -16,7 +16,10 @@ import psutil
 from localspec.backend.native import ggml, llama
 
 # enum ggml_backend_dev_type
-_CPU, _GPU, _INTEGRATED_GPU, _ACCELERATOR = 0, 1, 2, 3
+_CPU = 0
+_GPU = 1
+_INTEGRATED_GPU = 2
+_ACCELERATOR = 3
 _CONTROL_GROUPS = Path("/sys/fs/cgroup")
 # A quota and its period, in control groups of version 2 and of version 1.
 _QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
@@ -40,7 +43,8 @@ class Device:
 
     @classmethod
     def behind(cls, handle: int, *, is_remote: bool = False) -> "Device":
-        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        free = ctypes.c_size_t()
+        total = ctypes.c_size_t()
         ggml.backend_dev_memory(handle, ctypes.byref(free), ctypes.byref(total))
         is_unified = ggml.backend_dev_type(handle) == _INTEGRATED_GPU or _is_apple_silicon()
         return cls(
@@ -106,12 +110,14 @@ def free_ram() -> tuple[int, int]:
     """What can be used without swapping, and with it. Container limits count."""
     memory = psutil.virtual_memory()
     # macOS compresses other programs' memory and grows its swap on demand.
-    free, most = memory.available, memory.total if psutil.MACOS else memory.available + psutil.swap_memory().free
+    free = memory.available
+    most = memory.total if psutil.MACOS else memory.available + psutil.swap_memory().free
     for limit, statistics, entry in _MEMORY_FILES:
         with suppress(OSError, ValueError, KeyError):  # no container limit
             used = dict(line.split() for line in (_CONTROL_GROUPS / statistics).read_text().splitlines())[entry]
             left = int((_CONTROL_GROUPS / limit).read_text()) - int(used)
-            free, most = min(free, left), min(most, left)
+            free = min(free, left)
+            most = min(most, left)
     return free, most
 
 

@@ -10,15 +10,16 @@ from localspec.backend.devices import Device
 from localspec.backend.header import Header
 from localspec.backend.memory import Footprint, Need
 from localspec.backend.placement import Offload, Placement, layer_count, place
+from localspec.data.options import MAX_DEFAULT_CONTEXT, MIN_CONTEXT, LoadOptions
 from localspec.errors import ModelError
-from localspec.files import size_text
-from localspec.options import LARGEST_DEFAULT_CONTEXT, SMALLEST_CONTEXT, LoadOptions
+from localspec.system.files import size_text
 
 log = logging.getLogger("localspec")
 
 GB = 10**9
 # A default context gives way this far to get the whole target onto the GPU, and this far to fit at all.
-_SHORTEST_FOR_SPEED, _SHORTEST_DEFAULT = 4096, 1024
+_MIN_CONTEXT_FOR_SPEED = 4096
+_MIN_DEFAULT_CONTEXT = 1024
 _CONTEXT_STEP = 256
 # Left on each device for its driver's own buffers, and for the desktop.
 _DEVICE_MARGIN = 512 * 2**20
@@ -56,8 +57,8 @@ class Plan:
 def plan(options: LoadOptions, budget: Budget, target: Header, draft: Header | None) -> Plan:
     """The plan may leave out a draft that was not named."""
     fitter = _Fitter(options, budget, target, draft)
-    wanted = options.ctx_size or _trained_context(target, LARGEST_DEFAULT_CONTEXT)
-    shortest = options.ctx_size or min(wanted, _SHORTEST_DEFAULT)
+    wanted = options.ctx_size or _trained_context(target, MAX_DEFAULT_CONTEXT)
+    shortest = options.ctx_size or min(wanted, _MIN_DEFAULT_CONTEXT)
     chosen = fitter.longest(shortest, fitter.on_gpu_if_shorter(wanted), budget.ram)
     if not chosen and draft and options.draft == "auto":
         log.warning("There is no room for the draft %s beside the model, so it is left out.", draft.path.name)
@@ -76,12 +77,15 @@ def plan(options: LoadOptions, budget: Budget, target: Header, draft: Header | N
 
 
 def _trained_context(header: Header, most: int) -> int:
-    return max(min(header.number("context_length") or most, most), SMALLEST_CONTEXT)
+    return max(min(header.number("context_length") or most, most), MIN_CONTEXT)
 
 
 class _Fitter:
     def __init__(self, options: LoadOptions, budget: Budget, target: Header, draft: Header | None) -> None:
-        self._options, self._budget, self._target, self._draft = options, budget, target, draft
+        self._options = options
+        self._budget = budget
+        self._target = target
+        self._draft = draft
         self._footprints = {id(header): Footprint(header) for header in (target, draft) if header}
         self._free = {device.name: device.free_bytes for device in budget.devices}
         is_kernel_named = options.kernel not in ("auto", "off")
@@ -91,7 +95,7 @@ class _Fitter:
         """A shorter default context, if that is what it takes to offload every layer."""
         if self._options.ctx_size or not self._budget.devices or self.asked_layers is not None:
             return context_size
-        sizes = range(context_size, min(context_size, _SHORTEST_FOR_SPEED) - 1, -_CONTEXT_STEP)
+        sizes = range(context_size, min(context_size, _MIN_CONTEXT_FOR_SPEED) - 1, -_CONTEXT_STEP)
         everything = self._spread(layer_count(self._target), self._budget.devices)
         return next((size for size in sizes if self._fits(self._target, everything, size, {})), context_size)
 
@@ -101,8 +105,10 @@ class _Fitter:
         return self._at(sizes[first]) if first < len(sizes) else None
 
     def refusal(self, context_size: int) -> ModelError:
-        options, ram = self._options, self._budget.ram_with_swap
-        failed, ways = self._at(context_size), []
+        options = self._options
+        ram = self._budget.ram_with_swap
+        failed = self._at(context_size)
+        ways = []
         if shorter := self.longest(min(context_size, _CONTEXT_STEP), context_size, ram):
             ways.append(f"--ctx-size {shorter.context_size}")
         if self._draft and _Fitter(options, self._budget, self._target, None).longest(context_size, context_size, ram):
@@ -128,7 +134,9 @@ class _Fitter:
     def _at(self, context_size: int) -> Plan:
         vram: dict[str, int] = {}
         offload = self._offload(self._target, self.asked_layers, context_size, self._budget.devices, vram)
-        target, draft, draft_size = place(self._target, self._options.kernel, offload), None, 0
+        target = place(self._target, self._options.kernel, offload)
+        draft = None
+        draft_size = 0
         ram = self._claim(self._target, target, context_size, vram)
         if self._draft:
             draft_size = _trained_context(self._draft, context_size)

@@ -19,12 +19,13 @@ from typing import Any, NamedTuple
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, LlamaFileType
 
 from localspec.errors import ModelError
-from localspec.files import reason
+from localspec.system.files import reason
 
 _NEWEST_VERSION = 3
-_MOST_ENTRIES = 1 << 16
-_MOST_STRINGS = 1 << 23
-_MOST_LAYERS, _MOST_EXPERTS = 512, 1024
+_MAX_ENTRIES = 1 << 16
+_MAX_STRINGS = 1 << 23
+_MAX_LAYERS = 512
+_MAX_EXPERTS = 1024
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _TYPE_NAMES = {int(kind): kind.name.lower() for kind in GGMLQuantizationType}
 _FILE_TYPES = {int(kind): kind.name.partition("_")[2] for kind in LlamaFileType if "_" in kind.name}
@@ -100,7 +101,8 @@ class Header:
         with _mapped(self.path) as data:
             if found.kind != GGUFValueType.STRING:
                 return list(struct.unpack_from(f"<{found.length}{_SCALARS[found.kind]}", data, found.offset))
-            strings, end = [], found.offset
+            strings = []
+            end = found.offset
             for _ in range(found.length):
                 start = end + 8
                 end = start + _LENGTH_AT(data, end)[0]
@@ -122,7 +124,8 @@ def read_header(path: Path, *, skim: bool = False) -> Header:
 
     `skim` jumps over the vocabulary, which is far quicker and can miss damage inside it.
     """
-    header, (first, *rest) = _read_file(path, skim), parts_of(path)
+    header = _read_file(path, skim)
+    (first, *rest) = parts_of(path)
     if path != first:
         raise ModelError(f"{path} is a later part of a split model. Name the first part, {first.name}.")
     for other in rest:
@@ -166,7 +169,10 @@ def _mapped(path: Path) -> Iterator[mmap.mmap]:
 
 class _Parser:
     def __init__(self, path: Path, data: mmap.mmap, skim: bool) -> None:
-        self._path, self._data, self._skim, self._at = path, data, skim, 4
+        self._path = path
+        self._data = data
+        self._skim = skim
+        self._at = 4
 
     def parse(self) -> Header:
         if self._data[:4] != b"GGUF":
@@ -176,7 +182,8 @@ class _Parser:
             raise ModelError(f"{self._path} is too new: GGUF version {version}. Upgrade localspec.")
         if version < 2:
             raise ModelError(f"{self._path} is too old: GGUF version {version}. Download a current file.")
-        count, entries = self._count(_MOST_ENTRIES), self._count(_MOST_ENTRIES)
+        count = self._count(_MAX_ENTRIES)
+        entries = self._count(_MAX_ENTRIES)
         metadata = {self._string(): self._value() for _ in range(entries)}
         tensors: dict[str, Tensor] = {}
         data_bytes = max((self._tensor(tensors) for _ in range(count)), default=0)
@@ -190,7 +197,8 @@ class _Parser:
 
     def _tensor(self, tensors: dict[str, Tensor]) -> int:
         """Adds the next tensor to `tensors` and returns where its data ends."""
-        name, axes = self._string(), self._count(4, "I")
+        name = self._string()
+        axes = self._count(4, "I")
         *shape, type_id, offset = struct.unpack_from(f"<{axes}QIQ", self._data, self._at)
         self._at += 8 * axes + 12
         # llama.cpp may know types that the gguf package does not; it then checks their size itself.
@@ -206,15 +214,18 @@ class _Parser:
             return self._scalar(self._format(kind))
         kind = self._scalar("I")
         if kind == GGUFValueType.STRING:
-            length, start = self._count(_MOST_STRINGS), self._at
+            length = self._count(_MAX_STRINGS)
+            start = self._at
             self._at = self._end_of_strings(length)
         else:
-            length, start = self._scalar("Q"), self._at
+            length = self._scalar("Q")
+            start = self._at
             self._at += length * struct.calcsize(self._format(kind))
         return _Array(kind, length, start, self._at)
 
     def _end_of_strings(self, count: int) -> int:
-        data, at = self._data, self._at
+        data = self._data
+        at = self._at
         if self._skim and count > 1000:
             # A vocabulary is nearly always followed by another of the tokenizer's keys, after that key's length.
             key_at = data.find(b"tokenizer.ggml.", at + 9 * count, at + 64 * count)
@@ -281,11 +292,13 @@ def _check_sizes(header: Header) -> None:
     def setting(key: str, default: object) -> Any:
         return header.metadata.get(f"{header.metadata['general.architecture']}.{key}", default)
 
-    layers, experts, used = setting("block_count", 1), setting("expert_count", 0), setting("expert_used_count", 0)
+    layers = setting("block_count", 1)
+    experts = setting("expert_count", 0)
+    used = setting("expert_used_count", 0)
     problem = None
-    if layers not in range(1, _MOST_LAYERS + 1):
+    if layers not in range(1, _MAX_LAYERS + 1):
         problem = f"it has {layers} layers"
-    elif experts not in range(_MOST_EXPERTS + 1) or not (
+    elif experts not in range(_MAX_EXPERTS + 1) or not (
         isinstance(used, _Array) or used in range(min(experts, 1), int(experts) + 1)
     ):
         problem = f"it uses {used} of {experts} experts"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from localspec.backend.context import batch_size
 from localspec.backend.header import Header
 from localspec.backend.placement import Placement, layer_count
-from localspec.request import MOST_DRAFT_TOKENS
+from localspec.data.request import MAX_DRAFT_TOKENS
 
 _LAYER = re.compile(r"blk\.(\d{1,4})\.(.+)")
 _FLOAT = 4
@@ -60,20 +60,22 @@ class Footprint:
         )
 
     def need(self, placement: Placement, context_size: int, sequences: int, cache_type: str) -> Need:
-        header, cells = self._header, math.ceil(context_size / _CELL_PADDING) * _CELL_PADDING
+        header = self._header
+        cells = math.ceil(context_size / _CELL_PADDING) * _CELL_PADDING
         sizes = [
             layer.weights + int(layer.cache_width * cells * _CACHE_BYTES[cache_type]) + layer.state * sequences
             for layer in self._layers
         ]
         batch = batch_size(placement, context_size)
-        logits = _FLOAT * header.vocabulary_size * min(batch, sequences * (MOST_DRAFT_TOKENS + 1))
+        logits = _FLOAT * header.vocabulary_size * min(batch, sequences * (MAX_DRAFT_TOKENS + 1))
         widest = self._feed_forward * header.number("expert_used_count", 1) or self._feed_forward
         activations = _FLOAT * batch * (3 * widest + 4 * header.number("embedding_length"))
         inputs = batch * (2 * cells + _FLOAT * header.number("embedding_length"))  # with the attention mask
         is_pipelined = len(placement.offload) > 1 and placement.gpu_layers >= len(sizes)
         working = max(activations, logits) + inputs * (_PIPELINE_COPIES if is_pipelined else 1)
 
-        on_devices, end = [], len(sizes)
+        on_devices = []
+        end = len(sizes)
         for _, layers in reversed(placement.offload):
             on_devices.append(sum(sizes[end - layers : end]) + working + self._tied_output * (end == len(sizes)))
             end -= layers

@@ -16,13 +16,16 @@ _SIGNS_OF_A_NEWER_FILE = ("unknown model architecture", "unknown pre-tokenizer",
 class Weights:
     def __init__(self, header: Header, placement: Placement, *, in_place: bool = False) -> None:
         """`in_place` maps the file and copies none of it, which is quick to load and slow to run."""
-        self.header, self.path, self.placement = header, header.path, placement
+        self.header = header
+        self.path = header.path
+        self.placement = placement
         params = llama.llama_model_default_params()
         params.n_gpu_layers = placement.gpu_layers
         # Kept, since llama.cpp holds on to its parameters. The list of devices ends in a null.
         self._devices = (ctypes.c_void_p * (len(placement.offload) + 1))(*(at.handle for at, _ in placement.offload))
         self._split = (ctypes.c_float * llama.llama_max_devices())(*(layers for _, layers in placement.offload))
-        params.devices, params.tensor_split = ctypes.addressof(self._devices), self._split
+        params.devices = ctypes.addressof(self._devices)
+        params.tensor_split = self._split
         if placement.isa or in_place:
             # Our kernels read the file's own layout, and drop its pages once they have repacked them.
             params.use_extra_bufts = False

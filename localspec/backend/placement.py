@@ -12,7 +12,7 @@ from localspec.kernels.choice import choose, runnable_here
 from localspec.kernels.library import KernelsUnavailableError, Library, built_library
 
 # Our kernels cost the whole model llama.cpp's own repacking, so they must cover most of it.
-_LEAST_COVERED_SHARE = 0.5
+_MIN_COVERED_SHARE = 0.5
 
 
 # The last layers of a model, in order, by device. The output counts as a layer, as in llama.cpp.
@@ -66,7 +66,7 @@ def place(header: Header, kernel: str, offload: Offload = ()) -> Placement:
     try:
         isa = _instruction_set(kernel)
         covered = sum(header.bytes_by_type[name.lower()] for name in kernel_library().formats)
-        if not named and covered < _LEAST_COVERED_SHARE * header.weight_bytes:
+        if not named and covered < _MIN_COVERED_SHARE * header.weight_bytes:
             raise KernelsUnavailableError(f"they do not cover {header.bytes_by_type.most_common(1)[0][0]} weights")
     except KernelsUnavailableError as error:
         if named:

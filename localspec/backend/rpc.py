@@ -10,7 +10,7 @@ from localspec.backend import devices
 from localspec.backend.devices import Device
 from localspec.backend.native import ggml, logged_errors
 from localspec.errors import ModelError
-from localspec.files import reason
+from localspec.system.files import reason
 
 _ANSWER_SECONDS = 5
 # The greeting's command, its size, and an empty list of capabilities. The answer is its size, then a version.

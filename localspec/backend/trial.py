@@ -11,21 +11,23 @@ import sys
 from contextlib import closing, suppress
 from pathlib import Path
 
-from localspec import files
 from localspec.backend import devices
 from localspec.backend.context import Context
 from localspec.backend.header import Header, parts_of, read_header
 from localspec.backend.model import Weights
 from localspec.backend.native import llama
 from localspec.backend.placement import Placement
-from localspec.core.types import Feed
 from localspec.errors import LocalspecError, ModelError
+from localspec.speculation.types import Feed
+from localspec.system import files
 
 _VERSION = 1
 _CHILD = "import sys; sys.path[:] = sys.argv[2:]; from localspec.backend.trial import _run; _run(sys.argv[1])"
-_BEGUN, _PASSED = "begun\n", "passed\n"
+_BEGUN = "begun\n"
+_PASSED = "passed\n"
 _CHILD_SETTINGS = {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
-_MOST_THREADS, _CONTEXT = 8, 64
+_MAX_THREADS = 8
+_CONTEXT = 64
 # What the child may allocate, beyond the file's size.
 _SPARE_BYTES = 2**30
 # Every byte that UTF-8 has: a tokenizer that lacks one aborts when a user first types it.
@@ -72,7 +74,7 @@ def _run(name: str) -> None:
     _say(_BEGUN)
     try:
         with (
-            closing(devices.ThreadPool(min(devices.default_threads(), _MOST_THREADS))) as threads,
+            closing(devices.ThreadPool(min(devices.default_threads(), _MAX_THREADS))) as threads,
             closing(Weights(header, Placement(), in_place=True)) as weights,
             closing(Context(weights, _CONTEXT, threads)) as context,
         ):

@@ -13,7 +13,8 @@ from localspec.backend.native import interrupts_deferred, llama, logged_errors
 from localspec.errors import ModelError
 
 _TURNS_AT_ONCE = 128
-_RUN, _HALF_A_RUN = re.compile(r"[^\W\d_]+|\d+|[\W_]+"), 2048
+_RUN = re.compile(r"[^\W\d_]+|\d+|[\W_]+")
+_HALF_A_RUN = 2048
 
 
 class Vocabulary:

@@ -1,1 +1,4 @@
-"""Private. The command line. Each command imports what it needs when it runs, so that --help answers at once."""
+"""The `localspec` command: a file for each subcommand, and what they show in a terminal.
+
+May import: api, backend, data, engine, hub, measure, server, system, errors.
+"""

@@ -10,7 +10,7 @@ from localspec.cli.model_options import MODEL_HELP, model_options, split_options
 from localspec.cli.variables import is_from_a_variable
 from localspec.measure.prompts import Prompt
 
-_LONGEST_SECONDS = 86_400
+_MAX_SECONDS = 86_400
 
 
 @click.command(epilog=MODEL_HELP)
@@ -21,7 +21,7 @@ _LONGEST_SECONDS = 86_400
 )
 @click.option(
     "--seconds",
-    type=click.IntRange(0, _LONGEST_SECONDS),
+    type=click.IntRange(0, _MAX_SECONDS),
     default=120,
     metavar="N",
     help="About how long to run; 120 by default. Every kind of work is run at least once.",

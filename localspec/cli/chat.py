@@ -5,18 +5,22 @@ import os
 import select
 import stat
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import click
 
-from localspec import files, wire
-from localspec.api import Model
-from localspec.checks import check_json_size, checked_object
+from localspec.api.model import Model
 from localspec.cli.conversation import Conversation
-from localspec.cli.model_options import MODEL_HELP, announce, file_option, model_options, split_options
+from localspec.cli.model_options import MODEL_HELP, Command, announce, file_option, model_options, split_options
+from localspec.data import wire
+from localspec.data.checks import check_json_size, checked_object
+from localspec.data.declarations import options_of
+from localspec.data.request import Settings
 from localspec.errors import InvalidInputError
-from localspec.terminal import waiting
+from localspec.system import files
+from localspec.system.terminal import waiting
 
 _INTERRUPTED = 130
 _QUIET_SECONDS = 2
@@ -37,14 +41,18 @@ def _schema(context: click.Context, option: click.Parameter, name: str | None) -
     return checked_object(name, schema)
 
 
+def _from_a_file(name: str, read: Callable[..., Any]) -> Callable[[Command], Command]:
+    return file_option(f"--{name.replace('_', '-')}", options_of(Settings)[name].help, callback=read)
+
+
 @click.command(epilog=MODEL_HELP)
 @click.option("-p", "--prompt", metavar="TEXT", help="Answer this once and exit. Piped input is put after it.")
 @click.option("--system", metavar="TEXT", help="The system message.")
 @click.option("--json", "as_json", is_flag=True, help="Print one object: text, finish_reason, usage and timings.")
 @click.option("--show-drafts", is_flag=True, help="Colour each token by where it came from.")
-@file_option("--prediction", "Text that the answer should mostly repeat. It only adds speed.", callback=_text)
-@file_option("--json-schema", "A JSON Schema that the answer must follow.", callback=_schema)
-@file_option("--grammar", "A GBNF grammar that the answer must follow.", callback=_text)
+@_from_a_file("prediction", _text)
+@_from_a_file("json_schema", _schema)
+@_from_a_file("grammar", _text)
 @model_options
 def chat(prompt: str | None, system: str | None, as_json: bool, show_drafts: bool, **values: Any) -> None:
     """Chat with a model, or answer one prompt."""

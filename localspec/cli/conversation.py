@@ -6,12 +6,13 @@ from bisect import bisect_left
 from collections.abc import Callable
 from pathlib import Path
 
-from localspec import files
-from localspec.checks import check_json_size
+from localspec.data.checks import check_json_size
+from localspec.data.messages import Message, as_messages
 from localspec.errors import ContextOverflowError, InvalidInputError
-from localspec.messages import Message, as_messages
+from localspec.system import files
 
-_FORMAT, _VERSION = "localspec-chat", 1
+_FORMAT = "localspec-chat"
+_VERSION = 1
 _ROLES = ("system", "user", "assistant")
 # The share of the room left in use after turns are dropped. Dropping makes the model read the rest again, so it
 # is done seldom.
@@ -51,7 +52,8 @@ class Conversation:
                 "Shorten it, or raise --ctx-size."
             )
         fitting = bisect_left(starts, True, hi=len(starts) - 1, key=lambda at: size(at) <= _SHARE_AFTER_DROPPING * room)
-        before, self._dropped = self._dropped, starts[fitting]
+        before = self._dropped
+        self._dropped = starts[fitting]
         return self._dropped - before
 
     def save(self, path: Path) -> None:

@@ -10,8 +10,8 @@ import click
 from rich.console import Console
 
 from localspec.cli.markdown_stream import MarkdownStream
-from localspec.events import Event, Reply
-from localspec.terminal import printable, waiting
+from localspec.data.events import Event, Reply
+from localspec.system.terminal import printable, waiting
 
 _COLOURS = {"target": None, "draft": "green", "lookup": "cyan", "prediction": "magenta", "grammar": "yellow"}
 
@@ -31,7 +31,8 @@ class _Plain:
     """The text as it is. `coloured` marks each token's source, even in a pipe, since that was asked for."""
 
     def __init__(self, coloured: bool) -> None:
-        self._coloured, self._last = coloured, "\n"
+        self._coloured = coloured
+        self._last = "\n"
 
     def write(self, event: Event) -> None:
         text = printable(event.text) if self._coloured or sys.stdout.isatty() else event.text
@@ -46,7 +47,10 @@ class _Plain:
 
 
 def show_reply(events: Generator[Event, None, None], show_drafts: bool, context_size: int) -> Shown:
-    console, pieces, reply, is_thinking = Console(), [], None, False
+    console = Console()
+    pieces = []
+    reply = None
+    is_thinking = False
     can_render = sys.stdout.isatty() and console.is_terminal and not console.is_dumb_terminal
     output: _Output = MarkdownStream(console) if can_render and not show_drafts else _Plain(show_drafts)
     try:
@@ -78,7 +82,8 @@ def note(text: str) -> None:
 
 
 def _summary(reply: Reply, context_size: int) -> str:
-    usage, timings = reply.usage, reply.timings
+    usage = reply.usage
+    timings = reply.timings
     parts = [f"{usage.completion_tokens} tokens", f"{timings.tokens_per_second:.1f} tokens/s"]
     if timings.drafted:
         parts.append(f"{timings.accepted} of {timings.drafted} drafts accepted")

@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from localspec.api import Model
+from localspec.api.model import Model
 from localspec.cli.model_options import MODEL_HELP, loading_options, split_options
-from localspec.files import size_text
-from localspec.terminal import printable
+from localspec.system.files import size_text
+from localspec.system.terminal import printable
 
 
 @click.command(epilog=MODEL_HELP)
@@ -53,7 +53,8 @@ def _as_text(report: dict[str, Any]) -> str:
         return ", ".join(f"{text(count)} on {place}".replace("on RAM", "of RAM") for place, count in counts.items())
 
     devices = [f"{at['name']} ({at['description']}, {size_text(at['free_bytes'])} free)" for at in report["devices"]]
-    active, caveat = report["kernel"], report["rounding_caveat"]
+    active = report["kernel"]
+    caveat = report["rounding_caveat"]
     rows = {
         "Model": report["model"],
         "Draft": report["draft"] or "none",

@@ -8,7 +8,7 @@ import click
 
 from localspec.cli.table import print_table
 from localspec.errors import ModelError
-from localspec.files import size_text
+from localspec.system.files import size_text
 
 if TYPE_CHECKING:
     from localspec.hub.discover import Found
@@ -51,7 +51,9 @@ def list_models(of_catalog: bool, as_json: bool) -> None:
 def _record(model: "Found") -> dict[str, Any]:
     from localspec.backend.header import parts_of, problem_of, read_header
 
-    size, quantization, problem = 0, None, None
+    size = 0
+    quantization = None
+    problem = None
     for part in parts_of(model.path):
         with suppress(OSError):
             size += part.stat().st_size

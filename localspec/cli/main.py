@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from localspec import __version__, files
+from localspec import __version__
 from localspec.cli.audit import audit
 from localspec.cli.bench import bench
 from localspec.cli.chat import chat
@@ -19,7 +19,8 @@ from localspec.cli.serve import serve
 from localspec.cli.variables import add_variables
 from localspec.cli.worker import worker
 from localspec.errors import InvalidInputError, LocalspecError
-from localspec.terminal import printable, show_notices
+from localspec.system import files
+from localspec.system.terminal import printable, show_notices
 
 
 @click.group(

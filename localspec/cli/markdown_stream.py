@@ -8,8 +8,8 @@ from rich.markdown import Markdown
 from rich.segment import Segment, Segments
 from rich.spinner import Spinner
 
-from localspec.events import Event
-from localspec.terminal import printable
+from localspec.data.events import Event
+from localspec.system.terminal import printable
 
 # Later text can still change the last few lines, so those are redrawn. The rest is printed for good.
 _LIVE_LINES = 6
@@ -52,7 +52,8 @@ class MarkdownStream:
             rest = "\n".join(self._text.split("\n")[starts[-2] :])
             gone = len(lines) - len(self._console.render_lines(_markdown(rest), pad=False))
             if gone <= settled:
-                self._text, self._printed_lines = rest, settled - gone
+                self._text = rest
+                self._printed_lines = settled - gone
 
 
 def _markdown(text: str) -> Markdown:

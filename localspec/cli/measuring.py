@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING
 
 import click
 
-from localspec import files
 from localspec.cli.model_options import Command, announce, describe, file_option
 from localspec.cli.table import print_table
+from localspec.data.events import ModelInfo
+from localspec.data.options import LoadOptions
+from localspec.data.request import Settings
 from localspec.errors import InvalidInputError
-from localspec.events import ModelInfo
 from localspec.measure import html
 from localspec.measure.prompts import Prompt, built_in, read_prompts
 from localspec.measure.report import Report
-from localspec.options import LoadOptions
-from localspec.request import Settings
-from localspec.terminal import printable
+from localspec.system import files
+from localspec.system.terminal import printable
 
 if TYPE_CHECKING:
-    from localspec.engine import Engine
+    from localspec.engine.engine import Engine
 
 log = logging.getLogger("localspec")
 
@@ -61,8 +61,8 @@ def measure_model(
     options: LoadOptions, settings: Settings, measure: Callable[["Engine", ModelInfo], Report]
 ) -> tuple[Report, str]:
     """The report, and a line about what was measured."""
+    from localspec.api.loading import load_engine
     from localspec.backend.devices import cpu_name
-    from localspec.loading import load_engine
 
     with ExitStack() as resources:
         engine, info = load_engine(options, resources)

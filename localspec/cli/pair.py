@@ -10,8 +10,8 @@ import click
 from localspec.cli.completion import model_names
 from localspec.cli.model_options import announce, model_options, split_options
 from localspec.cli.table import print_table
-from localspec.options import LoadOptions
-from localspec.request import Settings
+from localspec.data.options import LoadOptions
+from localspec.data.request import Settings
 
 if TYPE_CHECKING:
     from localspec.hub.pair import Candidate
@@ -63,9 +63,9 @@ def _verdict(candidate: "Candidate") -> str:
 
 
 def _measure(options: LoadOptions, settings: Settings, as_json: bool) -> None:
+    from localspec.api.loading import load_engine
     from localspec.backend.header import read_header
     from localspec.hub import measurements
-    from localspec.loading import load_engine
     from localspec.measure.pair import measure_pair
 
     with ExitStack() as resources:

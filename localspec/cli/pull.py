@@ -3,8 +3,8 @@
 import click
 
 from localspec.cli.completion import model_names
-from localspec.options import LoadOptions
-from localspec.terminal import printable
+from localspec.data.options import LoadOptions
+from localspec.system.terminal import printable
 
 
 @click.command()

@@ -13,13 +13,13 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
-from localspec import files
-from localspec.api import Model
+from localspec.api.model import Model
 from localspec.cli.conversation import Conversation
 from localspec.cli.display import note, show_reply
+from localspec.data.request import Settings
 from localspec.errors import InvalidInputError, LocalspecError
-from localspec.request import Settings
-from localspec.terminal import printable
+from localspec.system import files
+from localspec.system.terminal import printable
 
 _HELP = """\
 /clear          Start a new conversation, with the same system message
@@ -42,7 +42,9 @@ class _History(FileHistory):
 
 class Repl:
     def __init__(self, model: Model, conversation: Conversation, settings: Settings, show_drafts: bool) -> None:
-        self._model, self._conversation, self._show_drafts = model, conversation, show_drafts
+        self._model = model
+        self._conversation = conversation
+        self._show_drafts = show_drafts
         self._reply_room = min(settings.max_tokens or _REPLY_ROOM, model.info.context_size // 4)
         self._commands: dict[str, Callable[[str], None]] = {
             "help": self._help,
@@ -82,7 +84,9 @@ class Repl:
             self._answer(line)
 
     def _answer(self, question: str) -> None:
-        conversation, size, text = self._conversation, self._model.info.context_size, ""
+        conversation = self._conversation
+        size = self._model.info.context_size
+        text = ""
         conversation.add("user", question)
         try:
             if dropped := conversation.fit(self._model.count_tokens, size, self._reply_room):

@@ -7,9 +7,10 @@ from typing import Any
 
 import click
 
-from localspec.cli.model_options import MODEL_HELP, announce, model_options, split_options
+from localspec.cli.model_options import MODEL_HELP, announce, flag_for, model_options, split_options
 from localspec.cli.variables import as_given, is_from_a_variable
-from localspec.options import ServerOptions
+from localspec.data.declarations import options_of
+from localspec.data.options import LoadOptions, ServerOptions
 
 _SPARE_SEQUENCES = 2
 # llama-server's spellings of our options, and what it takes for "choose for me".
@@ -34,9 +35,7 @@ def _llama_server_options(command: Any) -> Any:
 @click.command(epilog=MODEL_HELP)
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="H", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, metavar="P", help="0 for any.")
-@click.option(
-    "--parallel", type=int, default=4, show_default=True, metavar="N", help="Requests verified together, up to 64."
-)
+@flag_for(options_of(LoadOptions)["parallel"], default=4)
 @click.option("--api-key", metavar="K", help="Require this key, as a bearer token or in x-api-key.")
 @click.option(
     "--allow-host", multiple=True, metavar="NAME", help="Answer to this public host name too; * for any. Repeatable."

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from localspec.terminal import printable
+from localspec.system.terminal import printable
 
 
 def print_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

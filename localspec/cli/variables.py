@@ -5,12 +5,14 @@ from collections.abc import Iterable
 import click
 from click.core import ParameterSource
 
-_FOR_MODELS = (
-    *("model", "draft", "kernel", "threads", "ctx_size", "cache_type", "gpu_layers", "draft_gpu_layers", "rpc"),
-    *("max_ram", "max_vram", "temperature", "top_k", "top_p", "min_p", "seed", "max_tokens", "draft_tokens", "system"),
-)
+from localspec.data.declarations import options_of
+from localspec.data.options import LoadOptions
+from localspec.data.request import Settings
+
+_DECLARED = (*options_of(LoadOptions).values(), *options_of(Settings).values())
+_FOR_MODELS = ("model", "system", *(option.name for option in _DECLARED if option.has_variable))
 _BY_COMMAND = {
-    "serve": (*_FOR_MODELS, "host", "port", "parallel", "api_key", "idle_unload"),
+    "serve": (*_FOR_MODELS, "host", "port", "api_key", "idle_unload"),
     # A draft would turn ranking into measuring.
     "pair": tuple(name for name in _FOR_MODELS if name != "draft"),
     # The server's address must not open a worker, which has no key, to the network.

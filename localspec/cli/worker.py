@@ -12,10 +12,10 @@ from contextlib import suppress
 
 import click
 
+from localspec.data.options import MAX_THREADS
 from localspec.errors import LocalspecError
-from localspec.files import size_text
-from localspec.options import MOST_THREADS
 from localspec.server.listener import listen
+from localspec.system.files import size_text
 
 log = logging.getLogger("localspec")
 
@@ -23,7 +23,7 @@ log = logging.getLogger("localspec")
 @click.command()
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="H", help="The IPv4 address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=50052, show_default=True, metavar="P", help="0 for any.")
-@click.option("--threads", type=click.IntRange(1, MOST_THREADS), metavar="N", help="Default: the physical cores.")
+@click.option("--threads", type=click.IntRange(1, MAX_THREADS), metavar="N", help="Default: the physical cores.")
 def worker(host: str, port: int, threads: int | None) -> None:
     """Lend this machine's GPUs, or else its CPU, to a localspec that names it in --rpc."""
     from localspec.backend import devices, rpc

@@ -1,1 +1,4 @@
-"""Private. Where guesses come from, and how they are combined into a draft."""
+"""The sources of draft tokens, a file for each.
+
+May import: contracts, data, speculation, errors.
+"""

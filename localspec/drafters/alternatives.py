@@ -6,15 +6,17 @@ They take no drafting: the drafters have ranked them anyway. One that is accepte
 from collections.abc import Callable
 from operator import itemgetter
 
-from localspec.core.job import Job
-from localspec.core.types import Draft, Guess
+from localspec.speculation.job import Job
+from localspec.speculation.types import Draft, Guess
 
 
 class Alternatives:
     """One draft's candidates, of which up to `most` are sent."""
 
     def __init__(self, job: Job, most: int) -> None:
-        self._planner, self._context, self._most = job.planner, len(job.tokens), most
+        self._planner = job.planner
+        self._context = len(job.tokens)
+        self._most = most
         self._candidates: list[tuple[float, int, Guess]] = []  # the chance of being accepted, and the offset
 
     def least_chance(self, reach: float, width: int) -> float:
@@ -23,7 +25,8 @@ class Alternatives:
 
     def add(self, draft: Draft, reach: float, guesses: list[Guess], is_end: Callable[[int], bool]) -> None:
         """All but the best of the guesses for the draft's next place, and their runners-up."""
-        offset, tokens = len(draft.tokens), {guess.token for guess in guesses}
+        offset = len(draft.tokens)
+        tokens = {guess.token for guess in guesses}
         runners_up = [other for guess in guesses for other in guess.runners_up if other.token not in tokens]
         draft.considered += [(offset, guess) for guess in runners_up]
         for guess in *guesses[1:], *runners_up:

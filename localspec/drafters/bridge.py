@@ -8,15 +8,17 @@ import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from localspec.core.job import Job
-from localspec.core.spelling import Spelling
-from localspec.core.types import Backend, Guess, Tokenizer
+from localspec.contracts.spelling import Spelling
+from localspec.contracts.text import Tokenizer
 from localspec.drafters.correction import Correction
 from localspec.drafters.model import DraftModel, likeliest_chance, rated
+from localspec.speculation.job import Job
+from localspec.speculation.types import Backend, Guess
 
 # Only the last tokens are tokenized again for each guess. Text without spaces is cut anywhere, but less often.
-_OPEN_TOKENS, _MOST_OPEN_TOKENS = 32, 128
-_MOST_STEPS = 8
+_OPEN_TOKENS = 32
+_MAX_OPEN_TOKENS = 128
+_MAX_STEPS = 8
 
 
 @dataclass
@@ -32,16 +34,14 @@ class _Translation:
 class BridgedModel(DraftModel):
     def __init__(self, backend: Backend, tokenizer: Tokenizer, target_tokenizer: Tokenizer) -> None:
         super().__init__(backend, backend.vocabulary_size)
-        self._tokenizer, self._own, self._target = (
-            tokenizer,
-            Spelling(tokenizer.pieces),
-            Spelling(target_tokenizer.pieces),
-        )
+        self._tokenizer = tokenizer
+        self._own = Spelling(tokenizer.pieces)
+        self._target = Spelling(target_tokenizer.pieces)
         self._adds_space = self._own.text(tokenizer.tokenize("a", is_prompt=False)).startswith(b" ")
         self._translations: dict[int, _Translation] = {}
 
     def has_room_for(self, job: Job, ahead: Sequence[int]) -> bool:
-        return 0 < len(self._translated(job, ahead)) <= self._backend.room(job.sequence) - _MOST_STEPS
+        return 0 < len(self._translated(job, ahead)) <= self._backend.room(job.sequence) - _MAX_STEPS
 
     def unread(self, job: Job, ahead: Sequence[int]) -> int:
         if self._surplus(job, ahead):
@@ -52,7 +52,8 @@ class BridgedModel(DraftModel):
     def guess(
         self, job: Job, ahead: Sequence[int], rival: Guess | None, correction: Correction, least: float = 1
     ) -> Guess | None:
-        text, confidence = self._surplus(job, ahead), 1.0
+        text = self._surplus(job, ahead)
+        confidence = 1.0
         if not _is_whole(text):
             text, confidence = self._continuation(job, ahead)
         if (token := self._target.longest(text)) is None:
@@ -64,9 +65,11 @@ class BridgedModel(DraftModel):
 
     def _continuation(self, job: Job, ahead: Sequence[int]) -> tuple[bytes, float]:
         """The draft's likeliest next bytes, up to a place where any tokenizer may cut."""
-        tokens, settled = self._translated(job, ahead), len(self._translated(job, ()))
-        text, confidence = b"", 1.0
-        for _ in range(_MOST_STEPS):
+        tokens = self._translated(job, ahead)
+        settled = len(self._translated(job, ()))
+        text = b""
+        confidence = 1.0
+        for _ in range(_MAX_STEPS):
             logits = self._evaluate(job, tokens, len(tokens), rows=1, guessed=max(len(tokens) - settled, 0))[0]
             tokens.append(token := int(logits.argmax()))
             if self._tokenizer.is_end(token):
@@ -102,11 +105,11 @@ class BridgedModel(DraftModel):
         """A late place before a word, where tokenizing in two parts gives what tokenizing the whole would."""
         if len(tokens) - closed <= _OPEN_TOKENS:
             return None
-        places = range(len(tokens) - 1, max(closed, len(tokens) - _MOST_OPEN_TOKENS), -1)
+        places = range(len(tokens) - 1, max(closed, len(tokens) - _MAX_OPEN_TOKENS), -1)
         pieces = [(at, self._target.pieces[tokens[at]]) for at in places]
         words = (at for at, piece in pieces if piece[:1] == b" " and piece[1:2].isalpha())
         characters = (at for at, piece in pieces if piece and piece[0] >> 6 != 0b10)
-        return next(words, None) or (next(characters, None) if len(tokens) - closed > _MOST_OPEN_TOKENS else None)
+        return next(words, None) or (next(characters, None) if len(tokens) - closed > _MAX_OPEN_TOKENS else None)
 
     def _tokenized(self, target_tokens: Sequence[int], is_start: bool) -> list[int]:
         text, unfinished = _decoded(self._target.text(target_tokens))

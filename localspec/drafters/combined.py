@@ -6,13 +6,13 @@ lookup has added in one batch.
 
 from collections.abc import Callable
 
-from localspec.core.job import Job
-from localspec.core.planner import Backlog
-from localspec.core.types import Draft, Guess, Logits
 from localspec.drafters.alternatives import Alternatives
 from localspec.drafters.correction import Correction
 from localspec.drafters.lookup import Lookup
 from localspec.drafters.model import DraftModel
+from localspec.speculation.job import Job
+from localspec.speculation.planner import Backlog
+from localspec.speculation.types import Draft, Guess, Logits
 
 # With a forced length, lookup's guess is taken without asking the model from this chance up.
 _SURE_ENOUGH = 0.75
@@ -24,8 +24,12 @@ class CombinedDrafter:
     def __init__(
         self, lookup: Lookup | None, model: DraftModel | None, forced: int | None, is_end: Callable[[int], bool]
     ) -> None:
-        self._lookup, self._model, self._forced, self._is_end = lookup, model, forced, is_end
-        self._backlog, self._correction = Backlog(), Correction()
+        self._lookup = lookup
+        self._model = model
+        self._forced = forced
+        self._is_end = is_end
+        self._backlog = Backlog()
+        self._correction = Correction()
 
     def learn(self, logits: Logits) -> None:
         if self._forced == 0 or not (self._lookup or self._model):
@@ -36,7 +40,8 @@ class CombinedDrafter:
             self._lookup.learn(logits)
 
     def draft(self, job: Job, most: int, width: int, most_alternatives: int = 0) -> Draft:
-        draft, reach = Draft(), 1.0
+        draft = Draft()
+        reach = 1.0
         # Whether one is sent depends on later samples, and decides how the token after it is drawn.
         would_bias = job.rule.needs_every_sample and not job.sampler.is_greedy
         others = Alternatives(job, 0 if would_bias or self._forced is not None else most_alternatives)
@@ -63,7 +68,8 @@ class CombinedDrafter:
 
     def _guesses(self, job: Job, draft: Draft, reach: float, width: int, least: float) -> list[Guess]:
         """Each drafter's for the next place, the best first."""
-        planner, offset = job.planner, len(draft.tokens)
+        planner = job.planner
+        offset = len(draft.tokens)
         found = self._lookup.guess(job.tokens, draft.tokens) if self._lookup else None
         found = found if found and _is_allowed(job, draft, found) else None
         if found:
@@ -76,7 +82,8 @@ class CombinedDrafter:
         if found and found.token != guess.token and not self._must_send(job, guess):
             # What the model says is evidence against lookup's guess too.
             is_runner_up = any(other.token == found.token for other in guess.runners_up)
-            kind, prior = (found.prior > 0.5, guess.kind, is_runner_up), planner.chance(found) * (1 - guess.prior)
+            kind = (found.prior > 0.5, guess.kind, is_runner_up)
+            prior = planner.chance(found) * (1 - guess.prior)
             disputed = Guess(found.token, found.source, kind, prior)
             draft.considered.append((offset, disputed))
             return sorted([guess, disputed], key=planner.chance, reverse=True)
@@ -89,7 +96,8 @@ class CombinedDrafter:
         model = self._model
         if not model or not model.has_room_for(job, draft.tokens):
             return None
-        unread, chance = model.unread(job, draft.tokens), job.planner.chance(found) if found else 0
+        unread = model.unread(job, draft.tokens)
+        chance = job.planner.chance(found) if found else 0
         if not (chance < _SURE_ENOUGH if self._forced else self._is_worth_asking(job, unread, reach, width, chance)):
             return None
         if unread > model.batch_size:
@@ -101,7 +109,8 @@ class CombinedDrafter:
         return model.guess(job, draft.tokens, found, self._correction, least)
 
     def _is_worth_asking(self, job: Job, unread: int, reach: float, width: int, chance_without: float) -> bool:
-        planner, context = job.planner, len(job.tokens)
+        planner = job.planner
+        context = len(job.tokens)
         surplus = planner.model_surplus(reach, width, context, chance_without)
         seconds = planner.catching_up_seconds(unread, context)
         if surplus > 0 and self._backlog.is_worth_reading(surplus, seconds, job.remaining):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.core.types import Logits
+from localspec.speculation.types import Logits
 
 _WEIGHT = 0.35
 
@@ -30,7 +30,8 @@ class Correction:
     def note(self, tokens: Sequence[int], ahead: Sequence[int], logits: Logits) -> None:
         """The draft model's, for what follows `ahead`."""
         if len(tokens) != self._start:
-            self._start, self._own = len(tokens), {}
+            self._start = len(tokens)
+            self._own = {}
         self._own[tuple(ahead)] = logits.copy()
 
     def own_for_last(self, tokens: Sequence[int]) -> Logits | None:

@@ -5,23 +5,31 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from localspec.core.types import Guess, Logits
-from localspec.events import Source
+from localspec.data.events import Source
+from localspec.speculation.types import Guess, Logits
 
 _KEY_LENGTHS = (4, 2, 1)
 _PLACES_PER_KEY = 8
-_LONGEST_MATCH = 48
+_MAX_MATCH_LENGTH = 48
 # Match lengths are told apart at these steps, and each step starts from a chance of being right.
 _LENGTH_STEPS = (1, 2, 3, 4, 6, 10, 20, 48)
 _PRIORS = (0.1, 0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.92, 0.98)
 # A match this long is a copy. After an edit, the copy is likely to resume near where it left off.
-_COPY_LENGTH, _NEAR, _NEAR_BONUS, _COPY_MEMORY = 6, 8, 3, 12
+_COPY_LENGTH = 6
+_NEAR = 8
+_NEAR_BONUS = 3
+_COPY_MEMORY = 12
 _SURE_LENGTH = 20
 # What counts for a token, in log odds: the logs of its best score and of its matches' number, being in the request's
 # own text, and the target's logit for it one token earlier, since a model tends to rate what it will soon write.
-_FOR_SCORE, _FOR_NUMBER, _FOR_OWN_TEXT, _FOR_LOGIT = 1.7, 0.5, 1.0, 0.23
+_FOR_SCORE = 1.7
+_FOR_NUMBER = 0.5
+_FOR_OWN_TEXT = 1.0
+_FOR_LOGIT = 0.23
 # How far that logit is below the best is told apart at these steps, each with a power for the prior chance.
-_GAP_STEPS, _GAP_POWERS, _WIDEST_GAP = (9, 15), (0.75, 1.1, 1.5), 25
+_GAP_STEPS = (9, 15)
+_GAP_POWERS = (0.75, 1.1, 1.5)
+_WIDEST_GAP = 25
 _HISTORY_TOKENS = 1 << 15
 _END_OF_TEXT = -1
 
@@ -49,7 +57,9 @@ class SuffixIndex:
         return longest or [place for places in shorter for place in places]
 
     def match_length(self, place: int, tail: Sequence[int]) -> int:
-        length, most, text = 0, min(place, len(tail)), self.tokens
+        length = 0
+        most = min(place, len(tail))
+        text = self.tokens
         while length < most and text[place - 1 - length] == tail[-1 - length]:
             length += 1
         return length
@@ -84,25 +94,31 @@ class Lookup:
     """
 
     def __init__(self, history: History | None = None, prediction: Sequence[int] = (), uses_text: bool = True) -> None:
-        self._own, self._history, self._uses_text = SuffixIndex(), history if uses_text else None, uses_text
+        self._own = SuffixIndex()
+        self._history = history if uses_text else None
+        self._uses_text = uses_text
         self._own.extend([*prediction, _END_OF_TEXT] if prediction else [])
         self._prompt_at = len(self._own.tokens)
-        self._copy_distance, self._copy_seen_at = 0, -_COPY_MEMORY
+        self._copy_distance = 0
+        self._copy_seen_at = -_COPY_MEMORY
         self._logits: Logits | None = None
         self._best_logit = 0.0
 
     def learn(self, logits: Logits) -> None:
         """The target's, for the last committed token."""
-        self._logits, self._best_logit = logits, logits.item(logits.argmax())
+        self._logits = logits
+        self._best_logit = logits.item(logits.argmax())
 
     def guess(self, tokens: Sequence[int], ahead: Sequence[int]) -> Guess | None:
         """`tokens` only ever grows; `ahead` is the draft so far."""
-        indexed, end = len(self._own.tokens) - self._prompt_at, self._prompt_at + len(tokens) + len(ahead)
+        indexed = len(self._own.tokens) - self._prompt_at
+        end = self._prompt_at + len(tokens) + len(ahead)
         if self._prompt_at and not indexed:
             # Reading the prompt has given the reply's first token, unless all of the prompt was cached.
-            self._copy_distance, self._copy_seen_at = end - len(ahead) - (self._logits is not None), end
+            self._copy_distance = end - len(ahead) - (self._logits is not None)
+            self._copy_seen_at = end
         self._own.extend(tokens[indexed:], is_searched=self._uses_text)
-        matches = self._matches([*tokens[-_LONGEST_MATCH:], *ahead][-_LONGEST_MATCH:], end)
+        matches = self._matches([*tokens[-_MAX_MATCH_LENGTH:], *ahead][-_MAX_MATCH_LENGTH:], end)
         if not matches:
             return None
         by_token: dict[int, list[_Match]] = {}
@@ -110,7 +126,8 @@ class Lookup:
             by_token.setdefault(match.token, []).append(match)
         best = max(max(by_token.values(), key=self._merit))
         if best.length >= _COPY_LENGTH and best.distance:
-            self._copy_distance, self._copy_seen_at = best.distance, end
+            self._copy_distance = best.distance
+            self._copy_seen_at = end
         is_disputed = any(match.score >= best.score - 1 and match.token != best.token for match in matches)
         support = 0 if is_disputed else min(len(set(by_token[best.token])), 2)
         step = bisect_right(_LENGTH_STEPS, best.length)
@@ -122,7 +139,8 @@ class Lookup:
         return Guess(best.token, source, kind, max(prior, 0.5) if resumes and step else prior)
 
     def _merit(self, of_one_token: list[_Match]) -> tuple[float, int]:
-        best, is_own = max(of_one_token), any(match.distance for match in of_one_token)
+        best = max(of_one_token)
+        is_own = any(match.distance for match in of_one_token)
         merit = _FOR_SCORE * math.log(best.score + 0.5) + _FOR_NUMBER * math.log(len(of_one_token))
         return merit + _FOR_OWN_TEXT * is_own - _FOR_LOGIT * self._gap(best.token), best.rank
 
@@ -145,7 +163,8 @@ class Lookup:
             is_predicted = place < self._prompt_at
             if own.tokens[place] == _END_OF_TEXT or not (is_predicted or self._uses_text):
                 continue
-            length, near = own.match_length(place, tail), copying and abs(place - in_step) <= _NEAR
+            length = own.match_length(place, tail)
+            near = copying and abs(place - in_step) <= _NEAR
             if is_predicted and length == place:  # right from its very start
                 length = max(length, _SURE_LENGTH)
             score = length + _NEAR_BONUS * near * (length > 0)

@@ -9,23 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.core.job import Job
-from localspec.core.types import Backend, Distribution, Feed, Guess, Logits
 from localspec.drafters.correction import Correction
+from localspec.speculation.job import Job
+from localspec.speculation.types import Backend, Distribution, Feed, Guess, Logits
 
 _CONFIDENCE_STEPS = (0.15, 0.25, 0.35, 0.5, 0.65, 0.8, 0.92, 0.98)
-_RUNNER_UP_STEPS, _MOST_RUNNERS_UP = (0.03, 0.06, 0.1, 0.16, 0.25), 3
+_RUNNER_UP_STEPS = (0.03, 0.06, 0.1, 0.16, 0.25)
+_MAX_RUNNERS_UP = 3
 # Tokens further than this below the best logit are too unlikely to be worth any work.
 _NEGLIGIBLE_GAP = 7
 # Committed tokens beyond this many are read apart from the guesses after them, so that a checkpoint falls between.
-_MOST_READ_WITH_GUESSES = 8
+_MAX_READ_WITH_GUESSES = 8
 
 
 class DraftModel:
     def __init__(
         self, backend: Backend, target_vocabulary: int, clock: Callable[[], float] = time.perf_counter
     ) -> None:
-        self._backend, self._clock = backend, clock
+        self._backend = backend
+        self._clock = clock
         # Either vocabulary may be padded, and neither model may see an id beyond its own.
         self._shared_vocabulary = min(backend.vocabulary_size, target_vocabulary)
         self._is_shorter = backend.vocabulary_size < target_vocabulary
@@ -59,7 +61,8 @@ class DraftModel:
         scores = logits[tokens] if for_last is None else correction.applied(logits, tokens, for_last)
         if sampler.is_greedy:
             at = scores.argmax()
-            distribution, weights = Distribution.certain(tokens.item(at)), np.exp(scores - scores.item(at))
+            distribution = Distribution.certain(tokens.item(at))
+            weights = np.exp(scores - scores.item(at))
         else:
             places, probabilities = sampler.distribution(scores)
             distribution = Distribution(tokens := tokens[places], probabilities)
@@ -73,7 +76,8 @@ class DraftModel:
 
     def _logits(self, job: Job, ahead: Sequence[int], correction: Correction) -> tuple[Logits, Logits | None]:
         """For the next place and, before a round's first guess, for the last committed token."""
-        text, for_last = self._translated(job, ahead), None if ahead else correction.own_for_last(job.tokens)
+        text = self._translated(job, ahead)
+        for_last = None if ahead else correction.own_for_last(job.tokens)
         wanted = 1 if ahead or for_last is not None else 2
         rows = self._evaluate(job, text, len(text), wanted, len(ahead))[:, : self._shared_vocabulary]
         correction.note(job.tokens, ahead, rows[-1])
@@ -81,13 +85,16 @@ class DraftModel:
 
     def _evaluate(self, job: Job, tokens: list[int], length: int, rows: int, guessed: int = 0) -> Logits:
         """Reads `tokens` up to `length`. The last `guessed` of them are not committed."""
-        backend, settled = self._backend, len(tokens) - guessed
-        logits, first = np.empty((0, 0), np.float32), backend.rewind(job.sequence, tokens)
+        backend = self._backend
+        settled = len(tokens) - guessed
+        logits = np.empty((0, 0), np.float32)
+        first = backend.rewind(job.sequence, tokens)
         while first < length:
             end = min(
-                first + backend.batch_size, length, settled if settled - first > _MOST_READ_WITH_GUESSES else length
+                first + backend.batch_size, length, settled if settled - first > _MAX_READ_WITH_GUESSES else length
             )
-            wanted, start = min(rows, end - first) if end == length else 0, self._clock()
+            wanted = min(rows, end - first) if end == length else 0
+            start = self._clock()
             (logits,) = backend.evaluate([Feed(job.sequence, tokens[first:end], wanted, max(end - settled, 0))])
             job.planner.note_model_evaluation(end - first, first, self._clock() - start, for_a_guess=bool(wanted))
             first = end
@@ -101,14 +108,16 @@ class DraftModel:
 
 def _likeliest(tokens: NDArray[np.intp], weights: NDArray[Any], least: float) -> list[tuple[int, float]]:
     """The first and the next few that have `least` of the weight, with their shares. It uses up the weights."""
-    total, left = float(weights.sum()), 1.0
+    total = float(weights.sum())
+    left = 1.0
     found: list[tuple[int, float]] = []
-    while not found or (left > least and len(found) <= _MOST_RUNNERS_UP):
+    while not found or (left > least and len(found) <= _MAX_RUNNERS_UP):
         share = weights.item(at := weights.argmax()) / total
         if found and share <= least:
             break
         found.append((tokens.item(at), share))
-        weights[at], left = 0, left - share
+        weights[at] = 0
+        left = left - share
     return found
 
 

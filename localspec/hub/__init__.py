@@ -1,1 +1,4 @@
-"""Private. Turns a model's name into a file: the catalog, downloads and conversion."""
+"""Finds, names, downloads, converts and pairs models.
+
+May import: backend, data, system, errors.
+"""

@@ -27,7 +27,8 @@ class Llama:
     kind = gguf.MODEL_ARCH.LLAMA
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self._config, self.layers = config, int(config["num_hidden_layers"])
+        self._config = config
+        self.layers = int(config["num_hidden_layers"])
         self._heads = config["num_attention_heads"]
         self._cache_heads = config.get("num_key_value_heads") or self._heads
         self._head_size = config.get("head_dim") or config["hidden_size"] // self._heads
@@ -57,7 +58,8 @@ class Llama:
         """Llama 3 slows each rotation that turns too few times over the original context."""
         if self._scaling != "llama3":
             return {}
-        rope, frequencies = self._rope, self._base ** -(np.arange(0, self._head_size, 2) / self._head_size)
+        rope = self._rope
+        frequencies = self._base ** -(np.arange(0, self._head_size, 2) / self._head_size)
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
         speeds = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
         return {"rope_freqs.weight": (1 / speeds).astype(np.float32)}
@@ -75,7 +77,8 @@ class Gpt2:
     kind = gguf.MODEL_ARCH.GPT2
 
     def __init__(self, config: dict[str, Any]) -> None:
-        self._config, self.layers = config, int(config["n_layer"])
+        self._config = config
+        self.layers = int(config["n_layer"])
         if config.get("activation_function", "gelu_new") != "gelu_new" or config.get("scale_attn_by_inverse_layer_idx"):
             raise ValueError("it is a variant of GPT-2 that llama.cpp does not run")
 

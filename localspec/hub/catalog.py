@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
-from localspec import files
+from localspec.system import files
 
 DEFAULT_MODEL = "smollm2"
 

@@ -9,13 +9,13 @@ from urllib.parse import quote
 
 from tqdm import tqdm
 
-from localspec import files
 from localspec.errors import LocalspecError, ModelError
-from localspec.terminal import printable, waiting
+from localspec.system import files
+from localspec.system.terminal import printable, waiting
 
 _QUIET_SECONDS = 60
 _ATTEMPTS = 3
-_MOST_PAGES = 50
+_MAX_PAGES = 50
 _CHUNK = 1 << 20
 _PARTIAL_CONTENT = 206
 
@@ -42,9 +42,10 @@ def list_files(repository: str, revision: str = "main") -> list[RemoteFile]:
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
     # Not list_repo_tree, which retries for half a minute when there is no network.
-    url, listed = f"{constants.ENDPOINT}/api/models/{repository}/tree/{quote(revision, safe='')}?recursive=true", []
+    url = f"{constants.ENDPOINT}/api/models/{repository}/tree/{quote(revision, safe='')}?recursive=true"
+    listed = []
     with _hub_errors(repository), waiting("Asking the hub"):
-        for _ in range(_MOST_PAGES):
+        for _ in range(_MAX_PAGES):
             response = get_session().get(url, headers=build_hf_headers(), follow_redirects=True, timeout=_QUIET_SECONDS)
             hf_raise_for_status(response)
             listed += [

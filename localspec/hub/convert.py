@@ -13,7 +13,6 @@ import gguf
 import numpy as np
 from tqdm import tqdm
 
-from localspec import files
 from localspec.backend.devices import default_threads
 from localspec.backend.native import ggml
 from localspec.errors import ModelError
@@ -21,6 +20,7 @@ from localspec.hub.architectures import ARCHITECTURES, Architecture
 from localspec.hub.convert_tokenizer import ConvertedTokenizer
 from localspec.hub.safetensors import Safetensors
 from localspec.kernels.graph import quantize
+from localspec.system import files
 
 _SOURCE_FILE = re.compile(
     r"(config|tokenizer|tokenizer_config)\.json|chat_template\.jinja|model(-\d+-of-\d+)?\.safetensors"
@@ -89,7 +89,8 @@ def _write(
     writer: gguf.GGUFWriter, shards: list[Safetensors], architecture: Architecture, quantization: str, label: str
 ) -> None:
     name_map = gguf.get_tensor_name_map(architecture.kind, architecture.layers)
-    origins, extras = {}, architecture.extra_tensors()
+    origins = {}
+    extras = architecture.extra_tensors()
     shapes = {name: values.shape for name, values in extras.items()}
     for shard in shards:
         for original, shape in shard.shapes.items():
@@ -97,7 +98,8 @@ def _write(
                 continue
             if not (name := name_map.get_name(original, try_suffixes=(".weight", ".bias"))):
                 raise ValueError(f"llama.cpp has no place for its tensor {original}")
-            origins[name], shapes[name] = (shard, original), shape[::-1] if architecture.is_transposed(name) else shape
+            origins[name] = (shard, original)
+            shapes[name] = shape[::-1] if architecture.is_transposed(name) else shape
     output = "output.weight" if "output.weight" in shapes else "token_embd.weight"
     types = {
         name: tensor_type(name, shape, quantization, architecture.layers, output) for name, shape in shapes.items()
@@ -111,7 +113,8 @@ def _write(
     writer.write_ti_data_to_file()
 
     assert writer.fout
-    file, total = writer.fout[0], sum(map(math.prod, shapes.values()))
+    file = writer.fout[0]
+    total = sum(map(math.prod, shapes.values()))
     progress = tqdm(total=total, desc=label, unit=" weights", unit_scale=True, disable=None)
     with progress, ThreadPoolExecutor(default_threads()) as pool:
         for name in shapes:

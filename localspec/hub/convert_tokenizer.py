@@ -8,8 +8,8 @@ from typing import Any
 import gguf
 from tokenizers import Tokenizer
 
-from localspec import files
 from localspec.backend.vocabulary import vocabulary_of
+from localspec.system import files
 
 # llama.cpp's names for the ways to split text before merging. The first that splits `_SAMPLES` right is taken.
 _SPLITTERS = (
@@ -39,7 +39,8 @@ def original_tokenizer(description: str) -> Any:
 class ConvertedTokenizer:
     def __init__(self, sources: Mapping[str, Path], config: dict[str, Any], scratch: Path) -> None:
         text = files.read_text(sources["tokenizer.json"])
-        description, self._config = json.loads(text), config
+        description = json.loads(text)
+        self._config = config
         self._settings = (
             json.loads(files.read_text(sources[name])) if (name := "tokenizer_config.json") in sources else {}
         )

@@ -9,15 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from localspec import files
 from localspec.backend.header import SPLIT_PART, parts_of
 from localspec.errors import InvalidInputError
 from localspec.hub import catalog
 from localspec.hub.reference import is_companion, is_later_part, quantization_in
+from localspec.system import files
 
 STORE = "localspec"
-_DEEPEST = 6
-_MOST_FOLDERS = 20_000
+_MAX_DEPTH = 6
+_MAX_FOLDERS = 20_000
 _OLLAMA_MODEL = "application/vnd.ollama.image.model"
 _OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
 
@@ -76,7 +76,8 @@ def _hub_caches() -> Iterator[Found]:
         for folder in _entries(root):
             if not folder.name.startswith("models--"):
                 continue
-            seen, current = set(), _small_text(folder / "refs/main")
+            seen = set()
+            current = _small_text(folder / "refs/main")
             for snapshot in sorted(_entries(folder / "snapshots"), key=lambda snapshot: snapshot.name != current):
                 for path in _gguf_files(snapshot):
                     if path.name not in seen:
@@ -140,7 +141,7 @@ def _files(root: Path) -> Iterator[Path]:
     """Follows links, but enters no folder twice."""
     folders = [(root, 0)]
     entered: set[str] = set()
-    while folders and len(entered) < _MOST_FOLDERS:
+    while folders and len(entered) < _MAX_FOLDERS:
         folder, depth = folders.pop(0)
         with suppress(OSError, ValueError):
             if (real := os.path.realpath(folder)) in entered:
@@ -149,7 +150,7 @@ def _files(root: Path) -> Iterator[Path]:
             for path in _entries(folder):
                 if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir can raise
                     yield path
-                elif depth < _DEEPEST:
+                elif depth < _MAX_DEPTH:
                     folders.append((path, depth + 1))
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from localspec import files
 from localspec.backend.header import Header
 from localspec.errors import InvalidInputError
+from localspec.system import files
 
 _VERSION = 1
 

@@ -5,15 +5,15 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from localspec import files
+from localspec.data.options import PathOrName
 from localspec.errors import ModelError
 from localspec.hub import catalog, reference
 from localspec.hub.client import RefusedError
 from localspec.hub.discover import Found, discover, folded
 from localspec.hub.pull import pull, pull_reference
-from localspec.options import PathOrName
+from localspec.system import files
 
-_LONGEST_NAME_COMPARED = 200
+_MAX_COMPARED_LENGTH = 200
 
 
 def resolve(name: PathOrName | None) -> Path:
@@ -35,7 +35,7 @@ def resolve(name: PathOrName | None) -> Path:
         except RefusedError as error:
             raise ModelError(f"{error} {suggestion(typed, models)}".strip()) from error
     raise ModelError(
-        f"No model file or name '{typed[:_LONGEST_NAME_COMPARED]}'. {suggestion(typed, models)}Give a .gguf file's "
+        f"No model file or name '{typed[:_MAX_COMPARED_LENGTH]}'. {suggestion(typed, models)}Give a .gguf file's "
         "path, org/repo[:QUANT], or a name from `localspec list` or `localspec list --catalog`."
     )
 
@@ -60,7 +60,7 @@ def find(typed: str, models: Sequence[Found]) -> Found | None:
 
 def suggestion(typed: str, models: Sequence[Found]) -> str:
     names = {folded(name): name for name in [*(e.name for e in catalog.entries()), *(model.name for model in models)]}
-    typed = folded(typed[:_LONGEST_NAME_COMPARED])
+    typed = folded(typed[:_MAX_COMPARED_LENGTH])
     close = difflib.get_close_matches(typed, names, n=1, cutoff=0.7)
     close += [name for name in names if len(typed) > 2 and typed in name and name not in close]
     return f"Did you mean {' or '.join(names[name] for name in close[:3])}? " if close else ""

@@ -10,20 +10,21 @@ from typing import NamedTuple
 from gguf import TokenType
 
 from localspec.backend.header import Header, problem_of, read_header
+from localspec.data.options import LoadOptions, PathOrName
 from localspec.errors import ModelError
 from localspec.hub import catalog, measurements
 from localspec.hub.catalog import Entry
 from localspec.hub.discover import Found, discover
 from localspec.hub.names import find, resolve
-from localspec.options import LoadOptions, PathOrName
 
 log = logging.getLogger("localspec")
 
 # A draft must be measured this much faster than lookup alone to count as useful.
 USEFUL_SPEED_UP = 1.03
 # A draft's weights as a share of those that the target reads for each token.
-_BEST_SHARE, _LARGEST_SHARE = 0.08, 0.3
-_MOST_PADDING = 512
+_BEST_SHARE = 0.08
+_MAX_SHARE = 0.3
+_MAX_PADDING = 512
 _TEXT_TYPES = (TokenType.NORMAL, TokenType.BYTE)
 
 
@@ -51,7 +52,7 @@ def model_files(options: LoadOptions) -> ModelFiles:
 
 def token_difference(target: Header, draft: Header) -> str | None:
     """Why the two cannot share token ids, if they cannot. Padding and special tokens may differ."""
-    if abs(target.vocabulary_size - draft.vocabulary_size) > _MOST_PADDING:
+    if abs(target.vocabulary_size - draft.vocabulary_size) > _MAX_PADDING:
         return f"{draft.vocabulary_size:,} tokens against {target.vocabulary_size:,}"
     pair = draft, target
     if draft.array_bytes("tokenizer.ggml.tokens") == target.array_bytes("tokenizer.ggml.tokens"):
@@ -68,7 +69,8 @@ def token_difference(target: Header, draft: Header) -> str | None:
 
 def candidates(target: Header) -> list[Candidate]:
     """Every other model on disk and each of the catalog's drafts. The unfit come last."""
-    models, measured = discover(), measurements.speed_ups(target)
+    models = discover()
+    measured = measurements.speed_ups(target)
     real_path = os.path.realpath(target.path)
     found = [_on_disk(target, model, measured) for model in models if os.path.realpath(model.path) != real_path]
     found += [_in_catalog(target, entry) for entry in catalog.drafts() if not find(entry.name, models)]
@@ -97,12 +99,13 @@ def _resolve_draft(draft: PathOrName | None, model: PathOrName | None, target: H
 def _on_disk(target: Header, model: Found, measured: dict[str, float]) -> Candidate:
     try:
         draft = read_header(model.path, skim=True)
-        share, speed_up = draft.weight_bytes / _bytes_read(target), measured.get(measurements.identity(draft))
+        share = draft.weight_bytes / _bytes_read(target)
+        speed_up = measured.get(measurements.identity(draft))
         is_catalogs = _is_catalog_pair(target, model.path.name)
         why_unfit = None
         if speed_up is not None:
             why_unfit = None if speed_up >= USEFUL_SPEED_UP else f"it was measured at {speed_up:.2f}x lookup alone"
-        elif share > _LARGEST_SHARE and not is_catalogs:
+        elif share > _MAX_SHARE and not is_catalogs:
             why_unfit = _too_large(share)
         elif not is_catalogs and (difference := token_difference(target, draft)):
             why_unfit = f"it has another tokenizer ({difference}), so it is used only if named or measured as useful"
@@ -120,11 +123,12 @@ def _on_disk(target: Header, model: Found, measured: dict[str, float]) -> Candid
 
 
 def _in_catalog(target: Header, entry: Entry) -> Candidate:
-    share, why_unfit = entry.megabytes * 10**6 / _bytes_read(target), None
+    share = entry.megabytes * 10**6 / _bytes_read(target)
+    why_unfit = None
     is_catalogs = _is_catalog_pair(target, entry.file)
-    if not is_catalogs and abs(entry.vocabulary - target.vocabulary_size) > _MOST_PADDING:
+    if not is_catalogs and abs(entry.vocabulary - target.vocabulary_size) > _MAX_PADDING:
         why_unfit = f"it has another tokenizer ({entry.vocabulary:,} tokens against {target.vocabulary_size:,})"
-    elif not is_catalogs and share > _LARGEST_SHARE:
+    elif not is_catalogs and share > _MAX_SHARE:
         why_unfit = _too_large(share)
     is_related = target.architecture.startswith(entry.architecture)
     return Candidate(
@@ -133,7 +137,8 @@ def _in_catalog(target: Header, entry: Entry) -> Candidate:
 
 
 def _is_catalog_pair(target: Header, draft_file: str) -> bool:
-    entry, draft = catalog.find(target.path.name), catalog.find(draft_file)
+    entry = catalog.find(target.path.name)
+    draft = catalog.find(draft_file)
     return bool(entry and draft and entry.draft == draft.name)
 
 

@@ -11,21 +11,21 @@ from pathlib import Path, PurePosixPath
 
 from filelock import FileLock, Timeout
 
-from localspec import files
 from localspec.backend.header import read_header
 from localspec.errors import LocalspecError, ModelError, StorageError
 from localspec.hub import catalog, client
 from localspec.hub.catalog import Entry
 from localspec.hub.client import RefusedError, RemoteFile
 from localspec.hub.reference import Reference, choose
+from localspec.system import files
 
 log = logging.getLogger("localspec")
 
 # Checkpoints up to this size are converted to Q8_0 by default, since small models suffer most from fewer bits.
-_LARGEST_FOR_Q8_0 = 2 * 10**9
+_MAX_FOR_Q8_0 = 2 * 10**9
 # A conversion's size over that of a 16-bit checkpoint, with some to spare.
 _CONVERTED_SHARE = {"BF16": 1.05, "Q8_0": 0.6}
-_LARGEST_CONFIG = 1 << 20
+_MAX_CONFIG = 1 << 20
 
 
 def pull(entry: Entry) -> Path:
@@ -149,12 +149,13 @@ def _convert(
 
     remotes = {remote.path: remote for remote in listed if convert.is_source_file(remote.path)}
     size = sum(remote.size for remote in remotes.values())
-    quantization = quantization or ("Q8_0" if size <= _LARGEST_FOR_Q8_0 else "Q4_K_M")
-    destination, work = place(quantization), staging / "work"
+    quantization = quantization or ("Q8_0" if size <= _MAX_FOR_Q8_0 else "Q4_K_M")
+    destination = place(quantization)
+    work = staging / "work"
     if destination.is_file():
         return destination
     config = remotes.get("config.json")
-    if not config or config.size > _LARGEST_CONFIG or not any(path.endswith(".safetensors") for path in remotes):
+    if not config or config.size > _MAX_CONFIG or not any(path.endswith(".safetensors") for path in remotes):
         raise ModelError(f"{name} has neither GGUF files nor a safetensors model. Look for a GGUF version of it.")
     try:
         settings = json.loads(files.read_text(client.download(config, staging)))
@@ -174,15 +175,17 @@ def _convert(
 
 def _announce(name: str, remotes: Sequence[RemoteFile], more_bytes: int, staging: Path) -> None:
     """Checks the disk first."""
-    total, paths = sum(remote.size for remote in remotes), [client.staged(remote, staging) for remote in remotes]
+    total = sum(remote.size for remote in remotes)
+    paths = [client.staged(remote, staging) for remote in remotes]
     held = sum(path.stat().st_size for path in paths if path.exists())
-    needed, free = total - held + more_bytes, shutil.disk_usage(staging).free
+    needed = total - held + more_bytes
+    free = shutil.disk_usage(staging).free
     if free < needed:
         raise StorageError(
             f"Fetching {name} needs {files.size_text(needed)} in {catalog.store()}, and {files.size_text(free)} is "
             "free. Free some space, or set LOCALSPEC_HOME to a folder on another disk."
         )
-    resumed = f", of which {files.size_text(held)} came earlier" if held > _LARGEST_CONFIG / 10 else ""
+    resumed = f", of which {files.size_text(held)} came earlier" if held > _MAX_CONFIG / 10 else ""
     log.info("Fetching %s (%s%s) into %s.", name, files.size_text(total), resumed, catalog.store())
 
 

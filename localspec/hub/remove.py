@@ -5,13 +5,13 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from localspec import files
 from localspec.backend.header import parts_of
 from localspec.errors import ModelError
 from localspec.hub import catalog, reference
 from localspec.hub.discover import STORE, Found, discover
 from localspec.hub.names import find, suggestion
 from localspec.hub.pull import locked, staging_folder
+from localspec.system import files
 
 
 def remove(typed: str) -> list[Path]:
@@ -21,7 +21,8 @@ def remove(typed: str) -> list[Path]:
     named = os.path.abspath(files.expand(typed))  # noqa: PTH100 - a link must not be followed
     model = next((model for model in ours if os.path.abspath(model.path) == named), None)  # noqa: PTH100
     model = model or find(typed, [model for model in models if model.name == typed] or ours)
-    wanted, entry = reference.parse(typed), catalog.find(typed)
+    wanted = reference.parse(typed)
+    entry = catalog.find(typed)
     if model and model in ours:
         siblings = [other.name for other in ours if other.repository and other.repository == model.repository]
         if wanted and not (wanted.quantization or wanted.file) and len(siblings) > 1:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_LARGEST_HEADER = 100 * 2**20
+_MAX_HEADER = 100 * 2**20
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
@@ -17,7 +17,7 @@ class Safetensors:
         self._path = path
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
-            if length > _LARGEST_HEADER:
+            if length > _MAX_HEADER:
                 raise ValueError(f"{path.name} is not a safetensors file")
             self._entries: dict[str, Any] = json.loads(file.read(length))
         self._entries.pop("__metadata__", None)
@@ -25,7 +25,8 @@ class Safetensors:
         self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
 
     def read(self, name: str) -> NDArray[np.float32]:
-        entry, shape = self._entries[name], self.shapes[name]
+        entry = self._entries[name]
+        shape = self.shapes[name]
         offset = self._data_at + entry["data_offsets"][0]
         stored = np.fromfile(self._path, _STORED_AS[entry["dtype"]], math.prod(shape), offset=offset)
         if stored.size != math.prod(shape):

@@ -1,1 +1,4 @@
-"""Private. The C++ kernels in src/, and the code that loads, checks and chooses them."""
+"""The C++ CPU kernels in src/, and the code that loads, checks and chooses them.
+
+May import: data, system, errors.
+"""

@@ -5,11 +5,11 @@ import platform
 from collections.abc import Iterator
 from contextlib import suppress
 
-from localspec import files
+from localspec.data.options import INSTRUCTION_SETS
 from localspec.errors import LocalspecError
 from localspec.kernels import self_test
 from localspec.kernels.library import KernelsUnavailableError, Library
-from localspec.options import INSTRUCTION_SETS
+from localspec.system import files
 
 # Known to beat llama.cpp's kernels (docs/performance.md). Any other has to win a timing on the user's machine.
 _TIMED = ("avx512", "avxvnni", "avx2")

@@ -14,7 +14,8 @@ from localspec.kernels.library import Session
 def quantize(ggml: Ggml, values: NDArray[Any], type_name: str) -> NDArray[np.uint8]:
     """The bytes of each row of `values` in that ggml type."""
     values = np.ascontiguousarray(values, np.float32)
-    type_id, columns = ggml.type_ids[type_name], values.shape[-1]
+    type_id = ggml.type_ids[type_name]
+    columns = values.shape[-1]
     out = np.empty((*values.shape[:-1], ggml.row_size(type_id, columns)), np.uint8)
     ggml.quantize_chunk(type_id, values.ctypes.data, out.ctypes.data, 0, values.size // columns, columns, None)
     return out

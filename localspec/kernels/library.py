@@ -43,14 +43,16 @@ class Library:
     def __init__(self, path: Path, ggml: Ggml) -> None:
         try:
             library = ctypes.CDLL(str(path))
-            ops, types = ggml.op_ids, ggml.type_ids
+            ops = ggml.op_ids
+            types = ggml.type_ids
         except (OSError, AttributeError) as error:
             raise KernelsUnavailableError(f"they cannot be loaded ({error}); reinstall localspec") from error
 
         def bind(name: str, *signature: Any) -> Any:
             return ctypes.CFUNCTYPE(*signature)((f"localspec_{name}", library))
 
-        self.path, self.ggml = path, ggml
+        self.path = path
+        self.ggml = ggml
         self.visit = bind("visit", c_bool, c_void_p, c_bool, c_void_p)
         self.can_run = bind("can_run", c_bool, c_char_p)
         self.open = bind("open", c_void_p, c_char_p, c_void_p, c_int, c_bool)
@@ -70,7 +72,8 @@ class Session:
     """The kernels' state for one context: repacked weights and the order of its cache."""
 
     def __init__(self, library: Library, isa: str, threads: int, *, weights_are_mapped: bool = False) -> None:
-        self.library, self.isa = library, isa
+        self.library = library
+        self.isa = isa
         self.handle: int | None = library.open(isa.encode(), library.ids, threads, weights_are_mapped)
         if not self.handle:
             raise KernelsUnavailableError(f"this CPU or this build has no {isa}")

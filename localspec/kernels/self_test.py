@@ -8,12 +8,16 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from localspec.data.options import CACHE_TYPES
 from localspec.kernels.graph import Graph
 from localspec.kernels.library import KernelsUnavailableError, Library, Session
-from localspec.options import CACHE_TYPES
 
-_ROWS, _COLUMNS, _TOKENS = 19, 256, 3
-_HEADS, _HEAD_SIZE, _CELLS = 2, 64, 32
+_ROWS = 19
+_COLUMNS = 256
+_TOKENS = 3
+_HEADS = 2
+_HEAD_SIZE = 64
+_CELLS = 32
 
 
 def check(library: Library, isa: str) -> None:
@@ -24,13 +28,15 @@ def check(library: Library, isa: str) -> None:
         cases |= {f"{name} attention": partial(_attention, name) for name in CACHE_TYPES}
         cases |= {"row operations": _row_operations}
         for name, run in cases.items():
-            ours, expected = run(graph, session), run(graph, None)
+            ours = run(graph, session)
+            expected = run(graph, None)
             if session.left_to_ggml() or not np.abs(ours - expected).max() <= 0.05 * np.abs(expected).max():
                 raise KernelsUnavailableError(f"their self-test failed on {name} with {isa}")
 
 
 def _product(library: Library, type_name: str, graph: Graph, session: Session | None) -> NDArray[np.float32]:
-    ggml, random = library.ggml, np.random.default_rng(0)
+    ggml = library.ggml
+    random = np.random.default_rng(0)
     x = graph.floats(random.standard_normal((_TOKENS, _COLUMNS)))
     weights = graph.floats(random.standard_normal((_ROWS, _COLUMNS)), type_name, "test.weight")
     product = ggml.mul_mat(graph.context, weights, x)
@@ -54,7 +60,10 @@ def _attention(cache_type: str, graph: Graph, session: Session | None) -> NDArra
 
 def _row_operations(graph: Graph, session: Session | None) -> NDArray[np.float32]:
     """One chain of them all, with options that no other field of the node would pass for."""
-    ggml, context, random, shape = graph.ggml, graph.context, np.random.default_rng(0), (_TOKENS, _HEADS, _HEAD_SIZE)
+    ggml = graph.ggml
+    context = graph.context
+    random = np.random.default_rng(0)
+    shape = (_TOKENS, _HEADS, _HEAD_SIZE)
     x, y = (graph.floats(random.standard_normal(shape)) for _ in range(2))
     positions = graph.tensor(np.arange(5, 5 + _TOKENS, dtype=np.int32), "i32", (_TOKENS,))
     node = ggml.mul(context, ggml.rms_norm(context, ggml.add(context, x, y), 0.5), y)
@@ -66,7 +75,9 @@ def _row_operations(graph: Graph, session: Session | None) -> NDArray[np.float32
 
 def time_product(library: Library, isa: str | None) -> float:
     """Seconds for a typical verification product with that instruction set, or with ggml's own kernels."""
-    rows, columns, tokens = 512, 2048, 5
+    rows = 512
+    columns = 2048
+    tokens = 5
     random = np.random.default_rng(0)
     session = Session(library, isa, 1) if isa else None
     with Graph(library.ggml) as graph:

@@ -1,1 +1,4 @@
-"""Private. Measurements that users run on their own models."""
+"""The measurements behind `bench`, `audit` and `pair`, and their reports.
+
+May import: contracts, data, engine, hub, speculation, system, errors.
+"""

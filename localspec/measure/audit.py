@@ -7,13 +7,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from localspec.engine import Engine
+from localspec.data.request import Settings
+from localspec.engine.engine import Engine
 from localspec.measure.comparison import Comparison, compare
 from localspec.measure.prompts import Prompt
 from localspec.measure.report import Plot, Report, Series, Table
 from localspec.measure.runs import REPLY_TOKENS, run_cold, with_fixed_drafts
 from localspec.measure.sampling_test import FALSE_ALARM_RATE, SamplingTest
-from localspec.request import Settings
 
 _COMPARED_PROMPTS = 5
 _PLOTTED_POINTS = 200
@@ -31,7 +31,9 @@ def audit(engine: Engine, settings: Settings, prompts: Sequence[Prompt], samples
     is_sampled = settings.temperature > 0 and settings.top_k != 1
     temperatures = [0, settings.temperature] if is_sampled and settings.accept != "rejection" else [0]
     runs = [(prompt, temperature) for temperature in temperatures for prompt in prompts[:_COMPARED_PROMPTS]]
-    comparisons, test, length = [], SamplingTest(), settings.max_tokens or REPLY_TOKENS
+    comparisons = []
+    test = SamplingTest()
+    length = settings.max_tokens or REPLY_TOKENS
     samples = samples if is_sampled else 0
     with tqdm(
         total=2 * length * len(runs) + samples, desc="Auditing", unit=" tokens", disable=None, leave=False
@@ -88,7 +90,8 @@ def _verdict(is_lossless: bool, comparisons: list[Comparison], test: SamplingTes
 def _comparisons_table(comparisons: list[Comparison]) -> Table:
     rows = []
     for each in comparisons:
-        fork, where = each.fork, ""
+        fork = each.fork
+        where = ""
         if fork:
             where = f"token {fork.position}: {fork.token!r} for {fork.plain_token!r}, logit margin {fork.margin:.3f}"
             where += f", rounding up to {fork.rounding:.3f}" if fork.rounding else ""

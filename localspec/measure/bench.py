@@ -5,14 +5,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from localspec.core.types import Distribution, Guess, Logits
-from localspec.engine import Engine
-from localspec.events import Reply
+from localspec.data.events import Reply
+from localspec.data.request import Settings
+from localspec.engine.engine import Engine
 from localspec.measure import intervals
 from localspec.measure.prompts import Prompt
 from localspec.measure.report import Plot, Report, Series, Table, number
 from localspec.measure.runs import batch_seconds, ratio, run_cold, speed_of, turns
-from localspec.request import Settings
+from localspec.speculation.types import Distribution, Guess, Logits
 
 _WIDTHS = range(1, 17)
 _POSITIONS = 8  # later ones count as this one
@@ -85,7 +85,8 @@ def _acceptances(data: dict[str, Any]) -> Table:
         (row["drafter"], row["position"]): f"{row['accepted'] / row['tested']:.0%} of {row['tested']}"
         for row in data["acceptance"]
     }
-    drafters, positions = sorted({drafter for drafter, _ in cells}), sorted({position for _, position in cells})
+    drafters = sorted({drafter for drafter, _ in cells})
+    positions = sorted({position for _, position in cells})
     rows = [
         [f"{at}{' and on' * (at == _POSITIONS)}", *(cells.get((drafter, at), "-") for drafter in drafters)]
         for at in positions

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from localspec.core.sampling import Sampler
-from localspec.core.types import Logits, shared_prefix
-from localspec.engine import Engine
-from localspec.events import Reply
+from localspec.data.events import Reply
+from localspec.data.request import Request, Settings
+from localspec.engine.engine import Engine
 from localspec.measure.prompts import Prompt
 from localspec.measure.runs import reread, run_cold, seeded
-from localspec.request import Request, Settings
+from localspec.speculation.sampling import Sampler
+from localspec.speculation.types import Logits, shared_prefix
 
 _WIDTHS = (2, 5)
 # The rounding at a fork may be this many times the worst that was seen in rereading the reply.
@@ -49,13 +49,17 @@ class Comparison:
 def compare(engine: Engine, prompt: Prompt, settings: Settings, turn: int) -> Comparison:
     plain, plain_logits = _run(engine, prompt, settings.updated({"draft_tokens": 0}), turn)
     reply, logits = _run(engine, prompt, settings, turn)
-    sampler, not_chosen = Sampler(seeded(settings, turn), ()), 0
+    sampler = Sampler(seeded(settings, turn), ())
+    not_chosen = 0
     for token, row in zip(reply.tokens, logits, strict=True):
         not_chosen += token != sampler.sample(sampler.distribution(row))
         sampler.commit(token)
-    fork, at = None, shared_prefix(plain.tokens, reply.tokens)
+    fork = None
+    at = shared_prefix(plain.tokens, reply.tokens)
     if at < min(len(plain.tokens), len(reply.tokens)):
-        ours, theirs, is_finite = reply.tokens[at], plain.tokens[at], np.isfinite(plain_logits[at])
+        ours = reply.tokens[at]
+        theirs = plain.tokens[at]
+        is_finite = np.isfinite(plain_logits[at])
         fork = Fork(
             position=at + 1,
             plain_token=engine.tokenizer.pieces[theirs].decode(errors="replace"),

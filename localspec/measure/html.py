@@ -9,7 +9,7 @@ from typing import Any
 from localspec.measure.intervals import Estimate
 from localspec.measure.report import Plot, Report, Table
 
-_MOST_MARKERS = 20
+_MAX_MARKERS = 20
 _STYLE = """\
 body { max-width: 62rem; margin: 2rem auto; padding: 0 1rem; font: 16px/1.5 system-ui, sans-serif }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -69,7 +69,8 @@ def _draw(axes: Any, plot: Plot) -> None:
         colour += not series.is_dashed
         if not (points := series.drawn()):
             continue
-        xs, ys = [x for x, _, _ in points], [y["value"] for _, y, _ in points]
+        xs = [x for x, _, _ in points]
+        ys = [y["value"] for _, y, _ in points]
         errors = list(zip(*(_reaches(y) for _, y, _ in points), strict=True))
         style = {"yerr": errors, "color": f"C{colour}", "label": series.name}
         if kinds:
@@ -77,7 +78,7 @@ def _draw(axes: Any, plot: Plot) -> None:
             axes.bar([kinds.index(x) - 0.4 + (index + 0.5) * width for x in xs], ys, width, **style)
             axes.set_xticks(range(len(kinds)), kinds)
         else:
-            line = "--" if series.is_dashed else "o-" if len(xs) <= _MOST_MARKERS else "-"
+            line = "--" if series.is_dashed else "o-" if len(xs) <= _MAX_MARKERS else "-"
             axes.errorbar(xs, ys, fmt=line, markersize=4, elinewidth=0.6, **style)
         for x, y, (*_, label) in zip(xs, ys, points, strict=True):
             if label:
@@ -85,5 +86,7 @@ def _draw(axes: Any, plot: Plot) -> None:
 
 
 def _reaches(estimate: Estimate) -> tuple[float, float]:
-    value, low, high = estimate["value"], estimate["low"], estimate["high"]
+    value = estimate["value"]
+    low = estimate["low"]
+    high = estimate["high"]
     return (0, 0) if value is None or low is None or high is None else (abs(value - low), abs(high - value))

@@ -4,14 +4,14 @@ from dataclasses import dataclass, replace
 
 from tqdm import tqdm
 
-from localspec.core.planner import Planner
-from localspec.engine import Engine
+from localspec.data.events import Reply
+from localspec.data.request import Settings
+from localspec.engine.engine import Engine
 from localspec.errors import InvalidInputError
-from localspec.events import Reply
 from localspec.hub.pair import USEFUL_SPEED_UP
 from localspec.measure.prompts import built_in
 from localspec.measure.runs import run_cold, speed_of
-from localspec.request import Settings
+from localspec.speculation.planner import Planner
 
 
 @dataclass(frozen=True)

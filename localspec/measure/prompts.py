@@ -8,12 +8,12 @@ from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from localspec import files
-from localspec.checks import check_json_size
+from localspec.data.checks import check_json_size
+from localspec.data.messages import Message, as_messages
 from localspec.errors import InvalidInputError
-from localspec.messages import Message, as_messages
+from localspec.system import files
 
-MOST_PROMPTS = 100_000
+MAX_PROMPTS = 100_000
 _OWN_KIND = "your prompts"
 _TEXT_KEYS = ("messages", "prompt", "text", "question", "content", "turns")
 
@@ -31,13 +31,13 @@ def built_in(each_kind: int | None = None) -> list[Prompt]:
 def read_prompts(path: Path) -> list[Prompt]:
     text = files.read_text(path)
     prompts = []
-    for place, value in itertools.islice(_values(path, text), MOST_PROMPTS + 1):
+    for place, value in itertools.islice(_values(path, text), MAX_PROMPTS + 1):
         try:
             prompts.append(_prompt(value))
         except InvalidInputError as error:
             raise InvalidInputError(f"{path}, {place}: {error}") from error
-    if not 0 < len(prompts) <= MOST_PROMPTS:
-        raise InvalidInputError(f"{path} must hold 1 to {MOST_PROMPTS:,} prompts: lines of text, JSON or JSON Lines.")
+    if not 0 < len(prompts) <= MAX_PROMPTS:
+        raise InvalidInputError(f"{path} must hold 1 to {MAX_PROMPTS:,} prompts: lines of text, JSON or JSON Lines.")
     return _by_turns(prompts)
 
 
@@ -47,7 +47,7 @@ def _values(path: Path, text: str) -> Iterator[tuple[str, Any]]:
         check_json_size(str(path), text)
     numbered = enumerate(io.StringIO(text), 1)
     lines = list(
-        itertools.islice(((f"line {n}", line.strip()) for n, line in numbered if line.strip()), MOST_PROMPTS + 1)
+        itertools.islice(((f"line {n}", line.strip()) for n, line in numbered if line.strip()), MAX_PROMPTS + 1)
     )
     whole = _parsed(text)
     if isinstance(whole, dict) and isinstance(listed := _lowered(whole).get("prompts"), list):

@@ -9,16 +9,17 @@ from typing import TypeVar
 import numpy as np
 from tqdm import tqdm
 
-from localspec.core.job import Observer
-from localspec.core.types import Backend, Feed, Logits
-from localspec.engine import Engine
-from localspec.events import Reply
+from localspec.data.events import Reply
+from localspec.data.request import Request, Settings
+from localspec.engine.engine import Engine
 from localspec.measure.prompts import Prompt
-from localspec.request import Request, Settings
+from localspec.speculation.job import Observer
+from localspec.speculation.types import Backend, Feed, Logits
 
 REPLY_TOKENS = 64
 FIXED_DRAFT_TOKENS = 4
-_TIMED_CONTEXT, _TIMINGS = 128, 3
+_TIMED_CONTEXT = 128
+_TIMINGS = 3
 Item = TypeVar("Item")
 
 
@@ -46,8 +47,10 @@ def turns(seconds: float, least: int, set_ups: Sequence[Item]) -> Iterator[tuple
         for turn in itertools.count():
             for at in range(len(set_ups)):
                 yield turn, set_ups[(turn + at) % len(set_ups)]
-                spent, done = time.perf_counter() - start, turn + (at + 1) / len(set_ups)
-                bar.total, bar.n = max(seconds, spent, spent * least / done), spent
+                spent = time.perf_counter() - start
+                done = turn + (at + 1) / len(set_ups)
+                bar.total = max(seconds, spent, spent * least / done)
+                bar.n = spent
                 bar.refresh()
             if turn + 1 >= least and spent * (1 + 0.5 / (turn + 1)) >= seconds:
                 return

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.core.accept import aligned
-from localspec.core.types import Distribution, Guess, Logits
+from localspec.speculation.accept import aligned
+from localspec.speculation.types import Distribution, Guess, Logits
 
 FALSE_ALARM_RATE = 0.001
 _TILTS = np.array([-1, -0.4, 0.25, 0.5, 1, 2])  # in log odds
@@ -38,7 +38,8 @@ class SamplingTest:
     """An `Observer`."""
 
     def __init__(self) -> None:
-        self.likeliest, self.favoured = Tally(), Tally()
+        self.likeliest = Tally()
+        self.favoured = Tally()
         self._log_leaning = 0.0
         self.log_evidence: list[float] = []  # after each token
 
@@ -51,7 +52,8 @@ class SamplingTest:
         self.likeliest.add(float(target.probabilities[best]), bool(token == target.tokens[best]))
         if guess:
             proposal = aligned(guess.proposal, target)
-            is_favoured, kept = proposal > target.probabilities, np.minimum(proposal, target.probabilities)
+            is_favoured = proposal > target.probabilities
+            kept = np.minimum(proposal, target.probabilities)
             if chance := target.probability_of(token):
                 self._log_leaning += math.log(kept[target.tokens == token].sum() / chance + max(1 - kept.sum(), 1e-300))
             # A token that the target cannot sample counts as favoured: it can only have come from the draft.

@@ -3,15 +3,17 @@
 import random
 import re
 
+from localspec.data.messages import as_messages
 from localspec.measure.prompts import Prompt
-from localspec.messages import as_messages
 
 _ADVICE = "Work it out in two short steps, and end with the number."
 
 
 def question(number: int) -> tuple[Prompt, int]:
     chance = random.Random(number)
-    many, some, few = chance.randint(30, 89), chance.randint(11, 29), chance.randint(3, 9)
+    many = chance.randint(30, 89)
+    some = chance.randint(11, 29)
+    few = chance.randint(3, 9)
     text, answer = (
         (
             f"A shelf holds {many} books. {some} are added and {few} are taken away. How many are left?",

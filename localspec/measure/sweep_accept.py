@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from localspec.core.sampling import log_softmax
-from localspec.core.types import Distribution, Guess, Logits
-from localspec.engine import Engine
+from localspec.data.events import Reply
+from localspec.data.request import Settings
+from localspec.engine.engine import Engine
 from localspec.errors import InvalidInputError
-from localspec.events import Reply
 from localspec.measure import intervals, sums
 from localspec.measure.prompts import Prompt
 from localspec.measure.report import Plot, Report, Series, Table, number, with_interval
 from localspec.measure.runs import REPLY_TOKENS, ratio, run_cold, speed_of, turns
-from localspec.request import Settings
+from localspec.speculation.sampling import log_softmax
+from localspec.speculation.types import Distribution, Guess, Logits
 
 RULES = (
     "exact", "top-k:2", "top-k:5", "threshold:0.3", "threshold:0.05", "lenience:0.5", "lenience:0.1", "divergence:0.2",
@@ -45,7 +45,8 @@ def sweep(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds
     engines = {rule: engine.with_fresh_planner() for rule in cells}
     length = settings.max_tokens or REPLY_TOKENS
     for turn, rule in turns(seconds, 2, list(cells)):
-        cell, its_settings = cells[rule], settings.updated({"accept": rule})
+        cell = cells[rule]
+        its_settings = settings.updated({"accept": rule})
         cell.logprobs.append([])
         cell.replies.append(run_cold(engines[rule], prompts[turn % len(prompts)], its_settings, turn, cell.observe))
         question, answer = sums.question(turn)
@@ -91,7 +92,8 @@ def _repetition(tokens: Sequence[int]) -> float:
 
 
 def _tables(data: dict[str, Any]) -> list[Table]:
-    stretch, rows = data["stretch_tokens"], data["rows"]
+    stretch = data["stretch_tokens"]
+    rows = data["rows"]
     quality = [
         [
             *(row["rule"], with_interval(row["speed_over_exact"], unit="x"), number(row["relaxed_share"], ".0%")),
@@ -141,7 +143,8 @@ def _plots(data: dict[str, Any]) -> list[Plot]:
 
     middles = [(at + 0.5) * data["stretch_tokens"] for at in range(_STRETCHES)]
     drifts = [Series(row["rule"], list(zip(middles, row["drift"], strict=True))) for row in data["rows"][1:]]
-    speed, change = "speed over exact", "log-probability of a token, less exact's"
+    speed = "speed over exact"
+    change = "log-probability of a token, less exact's"
     return [
         Plot("What speed costs", speed, change, against_speed("logprob_change")),
         Plot("Does the error cascade?", "position in the reply", change, drifts),

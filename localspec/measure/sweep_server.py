@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
+from localspec.data.request import Settings
 from localspec.errors import InvalidInputError, LocalspecError
 from localspec.measure import intervals
 from localspec.measure.prompts import Prompt
 from localspec.measure.report import Plot, Report, Series, Table, number, with_interval
 from localspec.measure.runs import REPLY_TOKENS, ratio, turns
 from localspec.measure.sweep_temperature import sampling_name, samplings
-from localspec.request import Settings
 
 _QUIET_SECONDS = 600
-_LONGEST_LINE = 1 << 20
+_MAX_LINE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,9 @@ def _timed(server: Server, prompt: Prompt, settings: Settings, turn: int) -> tup
     body = {name: getattr(settings, name) for name in ("temperature", "top_k", "top_p", "min_p")}
     body |= {"model": server.model, "messages": prompt.messages, "max_tokens": settings.max_tokens or REPLY_TOKENS}
     body |= {"seed": ((settings.seed or 0) + turn) % 2**31, "stream": True, "stream_options": {"include_usage": True}}
-    arrivals, tokens, counts = [], 0, dict[str, int]()
+    arrivals = []
+    tokens = 0
+    counts = dict[str, int]()
     try:
         for chunk in _chunks(server, body | {"lookup_history": False, "cache_prompt": False}):
             if error := chunk.get("error"):
@@ -122,6 +124,6 @@ def _chunks(server: Server, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=_QUIET_SECONDS) as response:
         if response.headers.get_content_type() != "text/event-stream":
             raise ValueError("not a stream")
-        while line := response.readline(_LONGEST_LINE):
+        while line := response.readline(_MAX_LINE):
             if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
                 yield json.loads(line[5:])

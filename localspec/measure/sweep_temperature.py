@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from localspec.core.accept import overlap
-from localspec.core.types import Distribution, Guess, Logits
-from localspec.engine import Engine
+from localspec.data.events import Reply
+from localspec.data.request import LOSSLESS_RULES, Settings
+from localspec.engine.engine import Engine
 from localspec.errors import InvalidInputError
-from localspec.events import Reply
 from localspec.measure import intervals
 from localspec.measure.prompts import Prompt
 from localspec.measure.report import Plot, Report, Series, Table, number, with_interval
 from localspec.measure.runs import REPLY_TOKENS, batch_seconds, ratio, run_cold, speed_of, turns, with_fixed_drafts
-from localspec.request import LOSSLESS_RULES, Settings
+from localspec.speculation.accept import overlap
+from localspec.speculation.types import Distribution, Guess, Logits
 
 TEMPERATURES = (0, 0.5, 1, 1.5, 2)
 _UNTRUNCATED = {"top_k": 0, "top_p": 1, "min_p": 0}
@@ -57,7 +57,8 @@ def sweep(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds
         raise InvalidInputError(
             "This sweep measures a draft model. Name one with --draft, and leave --draft-tokens above 0."
         )
-    verifying, step = batch_seconds(engine.target, [1, length + 1]), batch_seconds(engine.draft, [1])[1]
+    verifying = batch_seconds(engine.target, [1, length + 1])
+    step = batch_seconds(engine.draft, [1])[1]
     engine = replace(engine, lookup=False)
     round_cost = (length * step + verifying[length + 1]) / verifying[1]
 

@@ -1,1 +1,4 @@
-"""Private. The HTTP server, and the child process that runs the engine for it."""
+"""The HTTP server, and the engine process that it starts and watches.
+
+May import: api, data, engine, hub, system, errors.
+"""

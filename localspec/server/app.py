@@ -16,12 +16,12 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Scope
 
-from localspec import files
-from localspec.checks import check_json_size
+from localspec.data.checks import check_json_size
+from localspec.data.options import ServerOptions
+from localspec.data.request import Settings
 from localspec.errors import InvalidInputError, LocalspecError
-from localspec.options import ServerOptions
-from localspec.request import Settings
-from localspec.server.child import Question
+from localspec.server.engine_client import EngineClient, UnavailableError
+from localspec.server.engine_process import Question
 from localspec.server.generation import Generation
 from localspec.server.guard import Guard
 from localspec.server.metrics import Metrics
@@ -35,29 +35,31 @@ from localspec.server.protocols import (
     responses,
 )
 from localspec.server.protocols.base import Translation, json_response, status_of
-from localspec.server.worker import UnavailableError, Worker
+from localspec.system import files
 
-LARGEST_BODY = 16 * 2**20
+MAX_BODY_BYTES = 16 * 2**20
 _EMBEDDING_PATHS = ("/v1/embeddings", "/embeddings", "/api/embed", "/api/embeddings")
 Handler = Callable[[Request], Awaitable[Response]]
 
 
-def create_app(worker: Worker, defaults: Settings, options: ServerOptions) -> ASGIApp:
-    metrics, card, page = Metrics(), ollama_models.Card(worker.loaded), _page()
+def create_app(engine: EngineClient, defaults: Settings, options: ServerOptions) -> ASGIApp:
+    metrics = Metrics()
+    card = ollama_models.Card(engine.loaded)
+    page = _page()
 
     def generating(translate: Callable[[Any, Settings, str], Translation]) -> Handler:
         async def generate(request: Request) -> Response:
-            translation = translate(await _read_json(request), defaults, worker.loaded.info.name)
+            translation = translate(await _read_json(request), defaults, engine.loaded.info.name)
             if not translation.requests:
                 return json_response(translation.whole([]))
-            return Generation(worker, translation, options.ping_seconds, metrics.count)
+            return Generation(engine, translation, options.ping_seconds, metrics.count)
 
         return generate
 
     def asking(translate: Callable[[Any, Settings], tuple[Question, Callable[[Any], object]]]) -> Handler:
         async def ask(request: Request) -> Response:
             question, shape = translate(await _read_json(request), defaults)
-            with worker.exchange(question) as exchange:
+            with engine.exchange(question) as exchange:
                 return json_response(shape(await exchange.answer()))
 
         return ask
@@ -69,7 +71,7 @@ def create_app(worker: Worker, defaults: Settings, options: ServerOptions) -> AS
         return give
 
     def health() -> object:
-        if worker.state not in ("ready", "unloaded"):
+        if engine.state not in ("ready", "unloaded"):
             raise UnavailableError("The model is being loaded again.")
         return {"status": "ok"}
 
@@ -82,10 +84,10 @@ def create_app(worker: Worker, defaults: Settings, options: ServerOptions) -> AS
     gets: dict[str, Callable[[], object]] = {
         "/": lambda: HTMLResponse(*page),
         "/health": health,
-        "/props": lambda: llama_server.properties(worker.loaded, defaults, worker.parallel),
-        "/metrics": lambda: PlainTextResponse(metrics.text(worker.open_requests)),
+        "/props": lambda: llama_server.properties(engine.loaded, defaults, engine.parallel),
+        "/metrics": lambda: PlainTextResponse(metrics.text(engine.open_requests)),
         "/api/tags": lambda: {"models": [card.tag()]},
-        "/api/ps": lambda: {"models": [card.running(worker.loaded.info)] if worker.state == "ready" else []},
+        "/api/ps": lambda: {"models": [card.running(engine.loaded.info)] if engine.state == "ready" else []},
         "/api/version": ollama_models.version,
     }
     posts = {
@@ -99,8 +101,8 @@ def create_app(worker: Worker, defaults: Settings, options: ServerOptions) -> AS
         **dict.fromkeys(_EMBEDDING_PATHS, giving(no_embeddings)),
     }
     for prefix in "/v1", "":  # people often leave it out of the base URL
-        gets[f"{prefix}/models"] = lambda: {"object": "list", "data": [openai.model(worker.loaded.info, card.modified)]}
-        gets[f"{prefix}/models/{{name:path}}"] = lambda: openai.model(worker.loaded.info, card.modified)
+        gets[f"{prefix}/models"] = lambda: {"object": "list", "data": [openai.model(engine.loaded.info, card.modified)]}
+        gets[f"{prefix}/models/{{name:path}}"] = lambda: openai.model(engine.loaded.info, card.modified)
         posts[f"{prefix}/chat/completions"] = generating(openai.ChatCompletion)
         posts[f"{prefix}/completions"] = generating(openai_completions.Completion)
         posts[f"{prefix}/responses"] = generating(responses.Responses)
@@ -115,8 +117,8 @@ async def _read_json(request: Request) -> Any:
     with suppress(ClientDisconnect):
         async for chunk in request.stream():
             body += chunk
-            if len(body) > LARGEST_BODY:
-                raise HTTPException(413, f"The body is over the limit of {LARGEST_BODY >> 20} MiB.")
+            if len(body) > MAX_BODY_BYTES:
+                raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
     text = files.decode(bytes(body), "The body")
     check_json_size("The body", text)
     try:
@@ -127,7 +129,8 @@ async def _read_json(request: Request) -> Any:
 
 def _refusal(scope: Scope, error: Exception) -> Response:
     """In the shape of the protocol that the path belongs to."""
-    path, status = scope["path"], status_of(error)
+    path = scope["path"]
+    status = status_of(error)
     shape = anthropic if path.startswith("/v1/messages") else ollama if path.startswith("/api/") else openai
     headers = {"Retry-After": "2"} if status in (429, 503) else getattr(error, "headers", None)
     return json_response(shape.error_body(error), status, headers)

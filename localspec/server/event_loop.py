@@ -8,26 +8,27 @@ from types import FrameType
 import uvicorn
 from starlette.types import ASGIApp
 
-from localspec.server.worker import Worker
+from localspec.server.engine_client import EngineClient
 
 _SHUTDOWN_SECONDS = 3
 
 
-def run(listener: socket.socket, worker: Worker, app: ASGIApp) -> None:
+def run(listener: socket.socket, engine: EngineClient, app: ASGIApp) -> None:
     config = uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off")
-    _Server(config, worker).run([listener])
+    _Server(config, engine).run([listener])
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, worker: Worker) -> None:
+    def __init__(self, config: uvicorn.Config, engine: EngineClient) -> None:
         super().__init__(config)
-        self._worker = worker
+        self._engine = engine
         self._wake: Callable[[], object] = lambda: None
         config.timeout_graceful_shutdown = _SHUTDOWN_SECONDS
 
     async def main_loop(self) -> None:
         """Sleeps until a signal. uvicorn's own wakes ten times a second, which an idle laptop would pay for."""
-        loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        signalled = asyncio.Event()
         self._wake = lambda: loop.is_closed() or loop.call_soon_threadsafe(signalled.set)
         if not self.should_exit:
             await signalled.wait()
@@ -37,5 +38,5 @@ class _Server(uvicorn.Server):
         self._wake()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._worker.close()  # which answers the open requests with an error, so that none is waited for
+        self._engine.close()  # which answers the open requests with an error, so that none is waited for
         await super().shutdown(sockets)

@@ -6,25 +6,31 @@ from collections.abc import Callable
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from localspec.data.events import Reply
 from localspec.errors import LocalspecError
-from localspec.events import Reply
+from localspec.server.engine_client import EngineClient, Exchange
 from localspec.server.protocols.base import Translation, json_response
-from localspec.server.worker import Exchange, Worker
 
 
 class Generation(Response):
     """Sends no header until the engine has accepted the request, and stops the work if the client hangs up."""
 
     def __init__(
-        self, worker: Worker, translation: Translation, ping_seconds: float | None, on_reply: Callable[[Reply], None]
+        self,
+        engine: EngineClient,
+        translation: Translation,
+        ping_seconds: float | None,
+        on_reply: Callable[[Reply], None],
     ) -> None:
         super().__init__()
-        self._worker, self._translation = worker, translation
-        self._ping_seconds, self._on_reply = ping_seconds if translation.ping else None, on_reply
+        self._engine = engine
+        self._translation = translation
+        self._ping_seconds = ping_seconds if translation.ping else None
+        self._on_reply = on_reply
         self._replies: dict[int, Reply] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._worker.exchange(self._translation.requests) as exchange:
+        with self._engine.exchange(self._translation.requests) as exchange:
             answering = asyncio.ensure_future(self._answer(exchange, scope, receive, send))
             hanging_up = asyncio.ensure_future(_hang_up(receive))
             try:
@@ -36,7 +42,8 @@ class Generation(Response):
                 hanging_up.cancel()
 
     async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
-        translation, prompt_lengths = self._translation, await exchange.answer()
+        translation = self._translation
+        prompt_lengths = await exchange.answer()
         if not translation.is_streamed:
             while len(self._replies) < len(prompt_lengths):
                 await self._next_round(exchange)

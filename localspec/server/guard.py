@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from localspec.options import ServerOptions
+from localspec.data.options import ServerOptions
 
 _OPEN_PATHS = ("/", "/health")
 # No public DNS answers for these, so no web site can point one of them at this machine.
@@ -22,13 +22,16 @@ _PROGRAM_SCHEMES = ("vscode-webview", "vscode-file", "app", "tauri")
 
 class Guard:
     def __init__(self, app: ASGIApp, options: ServerOptions, refuse: Callable[[Scope, Exception], Response]) -> None:
-        self._app, self._key, self._refuse = app, options.api_key, refuse
+        self._app = app
+        self._key = options.api_key
+        self._refuse = refuse
         self._hosts = {"*" if name == "*" else _host_name(name) for name in (options.host, *options.allowed_hosts)}
         self._origins = {origin.lower().rstrip("/") for origin in options.allowed_origins}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        host = headers.get("host", "localhost")
+        origin = headers.get("origin")
 
         async def send_to_origin(message: Message) -> None:
             if origin and message["type"] == "http.response.start":

@@ -3,8 +3,8 @@
 import errno
 import socket
 
-from localspec import files
 from localspec.errors import LocalspecError
+from localspec.system import files
 
 
 def listen(host: str, port: int) -> socket.socket:

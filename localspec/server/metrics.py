@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from localspec.events import Reply
+from localspec.data.events import Reply
 
 _COUNTERS: dict[str, tuple[str, Callable[[Reply], float]]] = {
     "prompt_tokens_total": ("Prompt tokens read", lambda r: r.usage.prompt_tokens - r.usage.cached_tokens),

@@ -66,7 +66,8 @@ def test_missing_files_and_folders(tmp_path):
 
 
 def test_split_models_need_their_first_part_and_all_the_others(tiny, tmp_path):
-    first, second = tmp_path / "m-00001-of-00002.gguf", tmp_path / "m-00002-of-00002.gguf"
+    first = tmp_path / "m-00001-of-00002.gguf"
+    second = tmp_path / "m-00002-of-00002.gguf"
     first.write_bytes(tiny.read_bytes())
     with pytest.raises(ModelError, match=f"Cannot read .*{second.name}"):
         read_header(first)
@@ -78,7 +79,8 @@ def test_split_models_need_their_first_part_and_all_the_others(tiny, tmp_path):
 
 @given(changes=st.dictionaries(st.integers(4, 7000), st.integers(0, 255), min_size=1, max_size=8))
 def test_any_header_is_read_or_refused_with_a_message(tiny, tmp_path_factory, changes):
-    data, path = bytearray(tiny.read_bytes()), tmp_path_factory.getbasetemp() / "fuzzed.gguf"
+    data = bytearray(tiny.read_bytes())
+    path = tmp_path_factory.getbasetemp() / "fuzzed.gguf"
     for at, value in changes.items():
         data[at] = value
     path.write_bytes(data)
@@ -102,7 +104,8 @@ def test_a_tokenizer_that_would_abort_on_rare_text_is_found_at_once(tiny, tmp_pa
 
 
 def test_a_file_is_tried_once_and_again_when_it_changes(tiny, tmp_path, monkeypatch):
-    children, run = [], subprocess.run
+    children = []
+    run = subprocess.run
     monkeypatch.setattr(
         subprocess, "run", lambda *arguments, **options: children.append(1) or run(*arguments, **options)
     )
@@ -115,7 +118,8 @@ def test_a_file_is_tried_once_and_again_when_it_changes(tiny, tmp_path, monkeypa
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "mamba"])
 def test_a_file_with_any_field_damaged_runs_or_is_refused(tmp_path, architecture):
-    whole, outcomes = write_model(tmp_path / "whole.gguf", architecture), set()
+    whole = write_model(tmp_path / "whole.gguf", architecture)
+    outcomes = set()
     for damage in random.Random(0).sample(list(all_damage(whole)), 16):
         try:
             with localspec.load(write_damaged(whole, tmp_path / "m.gguf", *damage), draft=None) as model:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from localspec.backend import context as context_module
-from localspec.core.types import Feed
+from localspec.speculation.types import Feed
 from tests.support.contexts import all_logits, needs_kernels, open_context
 from tests.support.tiny_models import write_model
 
@@ -30,7 +30,8 @@ def model(request, tmp_path_factory):
 def test_logits_are_stocks_within_rounding_and_ignore_width_and_threads(model, cache_type):
     opened = partial(open_context, model, cache_type=cache_type)
     with opened("off") as stock, opened() as ours, opened(threads=1) as lone:
-        expected, single = all_logits(stock, TOKENS, 1), all_logits(ours, TOKENS, 1)
+        expected = all_logits(stock, TOKENS, 1)
+        single = all_logits(ours, TOKENS, 1)
         assert ours.left_to_llama_cpp() == []
         assert np.median(np.abs(single - expected)) < 0.03 * expected.std()
         for context, width in (ours, 2), (ours, 5), (ours, 33), (lone, 9):
@@ -39,7 +40,8 @@ def test_logits_are_stocks_within_rounding_and_ignore_width_and_threads(model, c
 
 def check_sequences_against_solo_runs(path, monkeypatch):
     """Unequal drafts, rewinds and a freed slot leave each sequence's cells scattered and out of order."""
-    random, seen = np.random.default_rng(1), []
+    random = np.random.default_rng(1)
+    seen = []
     texts = [TOKENS[:20], TOKENS[30:37], TOKENS[50:61]]
     with open_context(path, sequences=3) as shared:
         passes = count_passes(shared, monkeypatch)
@@ -61,14 +63,17 @@ def check_sequences_against_solo_runs(path, monkeypatch):
 
 def count_passes(context, monkeypatch):
     """llama.cpp polls its abort callback after every node, so a second pass would double a decode's count."""
-    llama, polls, passes = context_module.llama, [], []
+    llama = context_module.llama
+    polls = []
+    passes = []
     context.callback = llama.ggml_abort_callback(lambda _: polls.append(1) or False)
     llama.llama_set_abort_callback(context._handle, context.callback, None)
     for tokens in [5, 6], [5]:  # a context's first graph has more nodes to run than later ones
         polls.clear()
         context.evaluate([Feed(0, tokens, 1)])
         context.rewind(0, ())
-    one_pass, evaluate = len(polls), context.evaluate
+    one_pass = len(polls)
+    evaluate = context.evaluate
 
     def counted(feeds):
         polls.clear()
@@ -93,7 +98,8 @@ def test_three_sequences_on_a_real_model(smol_135m, monkeypatch):
 @needs_kernels
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
 def test_alternatives_share_the_pass_and_give_their_solo_logits(model, cache_type, monkeypatch):
-    random, seen = np.random.default_rng(1), []
+    random = np.random.default_rng(1)
+    seen = []
     texts = [TOKENS[:70], TOKENS[30:37]]
     with open_context(model, sequences=2, cache_type=cache_type) as shared:
         passes = count_passes(shared, monkeypatch)

@@ -10,7 +10,7 @@ from localspec.backend import devices
 from localspec.backend.devices import Device
 from localspec.backend.fit import GB, Budget, plan
 from localspec.backend.header import read_header
-from localspec.options import LoadOptions
+from localspec.data.options import LoadOptions
 from tests.support.tiny_models import write_model
 
 PLENTY = 1000 * GB
@@ -40,7 +40,8 @@ def layers(chosen):
 
 
 def test_the_target_has_first_claim_on_the_gpu(planned, caplog):
-    both, target = planned(PLENTY).vram["GPU"], planned(PLENTY, alone=True).vram["GPU"]
+    both = planned(PLENTY).vram["GPU"]
+    target = planned(PLENTY, alone=True).vram["GPU"]
     assert layers(planned(both)) == (25, 5, 8192)
     assert layers(planned(both - 1)) == layers(planned(target)) == (25, 0, 8192)
     assert layers(planned(target - 1)) == (25, 0, 7936)
@@ -67,7 +68,8 @@ def test_workers_share_the_target_by_their_memory_and_never_get_the_draft(planne
 
 
 def test_a_gpu_that_shares_ram_counts_against_it(planned):
-    apart, shared = planned(PLENTY), planned(card(PLENTY, shares_ram=True))
+    apart = planned(PLENTY)
+    shared = planned(card(PLENTY, shares_ram=True))
     assert shared.ram == apart.ram + apart.vram["GPU"]
 
 
@@ -92,7 +94,7 @@ def test_24_a_model_that_cannot_fit_is_refused_before_loading(tiny):
 
 
 MEASURE = """
-import sys, psutil, localspec, localspec.loading
+import sys, psutil, localspec, localspec.api.loading
 before = psutil.Process().memory_info().rss
 model = localspec.load(sys.argv[1], draft=sys.argv[2], kernel=sys.argv[3], ctx_size=1024, gpu_layers=0)
 model.complete("1 2 3 4 5 6 7 8 9 " * 55, draft_tokens=8, max_tokens=20)

@@ -13,7 +13,8 @@ pexpect = pytest.importorskip("pexpect")
 
 class Terminal:
     def __init__(self, process, folder):
-        self.process, self._folder = process, folder
+        self.process = process
+        self._folder = folder
 
     def type(self, keys, until):
         self.process.expect_exact("\x1b[?2004h")  # the line editor is listening

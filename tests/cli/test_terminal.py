@@ -41,7 +41,7 @@ def test_no_color_and_a_narrow_window(tmp_path):
 
 
 def test_a_long_wait_shows_its_seconds():
-    waits = "import sys; from localspec.terminal import waiting\nwith waiting('Loading'): sys.stdin.readline()"
+    waits = "import sys; from localspec.system.terminal import waiting\nwith waiting('Loading'): sys.stdin.readline()"
     with pexpect.spawn(COMMAND[0], ["-c", waits], DEADLINE, encoding="utf-8") as process:
         process.expect(r"Loading\.\.\. \d+ s")
         process.sendline()

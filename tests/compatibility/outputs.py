@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from localspec.core.sampling import Sampler
-from localspec.request import Settings
+from localspec.data.request import Settings
+from localspec.speculation.sampling import Sampler
 from tests.compatibility.routes import fields_of
 from tests.support.processes import localspec
 

@@ -3,8 +3,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from localspec.core import costs
 from localspec.drafters import correction
+from localspec.speculation import costs
 from tests.support.fakes import FLAT, FakeBackend, fake_engine, hashed_logits, run, similar_logits, steady_planner
 
 BIAS = np.array([6, -6, 3, -3, 0, 0, 4, -4], np.float32)
@@ -27,7 +27,8 @@ def test_a_lasting_difference_from_the_target_is_taken_off(temperature):
 def test_both_models_logits_are_those_for_the_last_token(slopes):
     target = FakeBackend(alternatives=4)
     engine = fake_engine(target, FakeBackend(similar_logits), planner=steady_planner(slopes))
-    applied, checked = correction.Correction.applied, []
+    applied = correction.Correction.applied
+    checked = []
 
     def checking(self, logits, candidates, own_for_last):
         (job,) = engine._running.values()
@@ -42,6 +43,7 @@ def test_both_models_logits_are_those_for_the_last_token(slopes):
 
 
 def test_a_token_that_the_target_rules_out_leaves_the_guess_as_it_was():
-    subject, logits = correction.Correction(), np.array([1, 2, 3], np.float32)
+    subject = correction.Correction()
+    logits = np.array([1, 2, 3], np.float32)
     subject.learn(np.array([0, -np.inf, 5], np.float32))
     assert subject.applied(logits, np.arange(3), logits).tolist() == [1, 2, 3]

@@ -25,7 +25,8 @@ def test_a_longer_match_is_surer():
 
 
 def test_a_copy_resumes_after_a_changed_token():
-    source, subject = [*range(10), 50, 60, 70, 80, 60, 71], Lookup()
+    source = [*range(10), 50, 60, 70, 80, 60, 71]
+    subject = Lookup()
     text = list(source)
     for token in [*range(10), 99]:
         text.append(token)
@@ -60,7 +61,8 @@ def test_a_repetitive_text_does_not_lengthen_the_search():
 
 @pytest.mark.parametrize("expected", "XY")
 def test_the_targets_last_logits_choose_between_matches(expected):
-    subject, logits = Lookup(), np.zeros(256, np.float32)
+    subject = Lookup()
+    logits = np.zeros(256, np.float32)
     logits[ord(expected)] = 12
     subject.learn(logits)
     assert chr(subject.guess(list(b"1aX 2aY 3a"), []).token) == expected

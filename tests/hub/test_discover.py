@@ -39,7 +39,8 @@ def listed():
 
 
 def test_every_origin_is_listed_and_runs_by_its_name_in_place(machine, tiny, tmp_path, monkeypatch):
-    repository, ollama = machine / ".cache/huggingface/hub/models--org--Some-GGUF", machine / ".ollama/models"
+    repository = machine / ".cache/huggingface/hub/models--org--Some-GGUF"
+    ollama = machine / ".ollama/models"
     monkeypatch.setenv("LLAMA_CACHE", str(tmp_path / "llama"))
     write_model(Path("models/sub/Split.gguf"), parts=10)
     paths = {

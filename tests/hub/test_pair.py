@@ -6,9 +6,9 @@ import pytest
 
 from localspec import load
 from localspec.backend.header import read_header
+from localspec.data.options import LoadOptions
 from localspec.hub import catalog, measurements
 from localspec.hub.pair import model_files
-from localspec.options import LoadOptions
 from tests.support.processes import localspec
 from tests.support.tiny_models import write_model
 

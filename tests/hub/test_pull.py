@@ -67,7 +67,8 @@ def test_the_original_weights_are_converted_when_the_gguf_is_refused(hub, home, 
 def test_an_interrupted_download_leaves_no_model_and_the_next_run_finishes(hub, home, tiny, ending):
     publish(hub, DRAFT, tiny.read_bytes())
     hub.stalls = True
-    command, environment = [*COMMAND, "pull", DRAFT.name], {**os.environ, **hub.environment}
+    command = [*COMMAND, "pull", DRAFT.name]
+    environment = {**os.environ, **hub.environment}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE) as process:
         try:
             assert hub.stalled.wait(DEADLINE)

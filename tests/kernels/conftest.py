@@ -11,14 +11,15 @@ import pytest
 
 from localspec.backend.native import ggml
 from localspec.backend.placement import kernel_library
+from localspec.data.options import INSTRUCTION_SETS
 from localspec.kernels.graph import Graph
 from localspec.kernels.library import Session
-from localspec.options import INSTRUCTION_SETS
 from tests.conftest import ROOT
 from tests.kernels.driver import DrivenGraph
 
 HERE = Path(__file__).parent
-MOST_THREADS, MEGABYTES = 3, 128
+MAX_THREADS = 3
+MEGABYTES = 128
 STRICT = "-Wall -Wextra -Werror -Wno-unused-private-field"
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 ON_ARM = platform.machine().lower() in ("aarch64", "arm64")
@@ -75,7 +76,7 @@ def driver_command(tmp_path_factory):
 @pytest.fixture(params=list(filter(can_run, INSTRUCTION_SETS)))
 def session(request):
     """The installed kernels, in this process."""
-    with closing(Session(kernel_library(), request.param, MOST_THREADS)) as opened:
+    with closing(Session(kernel_library(), request.param, MAX_THREADS)) as opened:
         yield opened
         assert not opened.failure()
 
@@ -86,10 +87,10 @@ def graph(request, driver_command):
     isa, _, build = request.param.partition(" ")
     if build:
         assert driver_command(build), f"the {build} build failed"
-        with DrivenGraph(ggml, MEGABYTES, [*driver_command(build), isa], MOST_THREADS) as driven:
+        with DrivenGraph(ggml, MEGABYTES, [*driver_command(build), isa], MAX_THREADS) as driven:
             yield driven
         return
-    with Graph(ggml, MEGABYTES) as local, closing(Session(kernel_library(), isa, MOST_THREADS)) as opened:
+    with Graph(ggml, MEGABYTES) as local, closing(Session(kernel_library(), isa, MAX_THREADS)) as opened:
         local.compute = lambda node, shape, threads=1: local.run(node, shape, opened, threads)
         yield local
         assert (opened.failure(), opened.left_to_ggml()) == ("", [])

@@ -45,7 +45,8 @@ class DrivenGraph(Graph):
         assert self._driver.returncode == 0
 
     def compute(self, node, shape, threads=1):
-        nodes, size = self.build(node)[1], 4 * math.prod(shape)
+        nodes = self.build(node)[1]
+        size = 4 * math.prod(shape)
         tensors = [message for step in nodes for message in self._unsent(step)]
         self._driver.stdin.write(
             b"".join([numbers(len(tensors)), *tensors, numbers(len(nodes), *nodes, threads, size)])

@@ -7,7 +7,8 @@ import pytest
 from localspec.backend.native import ggml
 from localspec.kernels.graph import Graph, quantize
 
-LENGTH, CELLS = 75, 96
+LENGTH = 75
+CELLS = 96
 
 
 def stored(rows, type_name):
@@ -19,7 +20,10 @@ def stored(rows, type_name):
 class Case:
     def __init__(self, graph, size=64, heads=4, cache_heads=2, window=LENGTH, softcap=0, sinks=False, cache="f16"):
         random = np.random.default_rng(0)
-        self.graph, self.cache, self.softcap, self.scale = graph, cache, softcap, size**-0.5
+        self.graph = graph
+        self.cache = cache
+        self.softcap = softcap
+        self.scale = size**-0.5
         self.queries = random.standard_normal((LENGTH, heads, size)).astype(np.float32) * 3
         self.keys, self.values = stored(random.standard_normal((2, LENGTH, cache_heads, size)), cache)
         self.sinks = random.standard_normal(heads).astype(np.float32) * 4 if sinks else None
@@ -31,11 +35,13 @@ class Case:
 
     def node(self, tokens, cells=None, alibi=0):
         """`cells` says where in the cache each position lies."""
-        graph, cells = self.graph, np.arange(LENGTH) if cells is None else cells
+        graph = self.graph
+        cells = np.arange(LENGTH) if cells is None else cells
         mask = np.full((LENGTH, CELLS), -np.inf)
         mask[:, cells] = np.where(self.visible, 0, -np.inf)
         keys, values = (graph.cache(rows, cells, CELLS, self.cache) for rows in (self.keys, self.values))
-        queries, mask = graph.floats(self.queries[tokens].swapaxes(0, 1)), graph.floats(mask[tokens], "f16")
+        queries = graph.floats(self.queries[tokens].swapaxes(0, 1))
+        mask = graph.floats(mask[tokens], "f16")
         node = ggml.flash_attn_ext(graph.context, queries, keys, values, mask, self.scale, alibi, self.softcap)
         if self.sinks is not None:
             ggml.flash_attn_ext_add_sinks(node, graph.floats(self.sinks))
@@ -78,7 +84,8 @@ def test_attention_is_right_and_ignores_batch_threads_and_cell_order(graph, opti
 
 @pytest.mark.parametrize("options", [{}, {"window": 9}, {"heads": 2, "cache": "q8_0"}], ids=str)
 def test_tokens_that_branch_off_share_a_batch_and_give_what_they_give_alone(graph, options):
-    case, branches = Case(graph, **options), {66: 61, 67: 65, 68: 60, 69: 61, 70: 63}
+    case = Case(graph, **options)
+    branches = {66: 61, 67: 65, 68: 60, 69: 61, 70: 63}
     for token, after in branches.items():
         case.visible[token] = case.visible[after + 1]
         case.visible[token, [after + 1, token]] = False, True

@@ -31,7 +31,8 @@ def test_the_self_test_passes(session):
 
 @pytest.mark.parametrize("swapped", [(2, 3), (9, 10), (14, 19)], ids=["products", "rows", "types"])
 def test_the_self_test_notices_wrong_ids(swapped):
-    wrong, (first, second) = Library(built_library(), ggml), swapped
+    wrong = Library(built_library(), ggml)
+    (first, second) = swapped
     wrong.ids[first], wrong.ids[second] = wrong.ids[second], wrong.ids[first]
     with pytest.raises(KernelsUnavailableError):
         self_test.check(wrong, NATIVE)
@@ -104,7 +105,8 @@ def test_a_named_kernel_that_cannot_run_is_an_error(tiny):
 def test_ggml_reading_a_cache_in_our_layout_is_a_failure_not_garbage():
     with Graph(ggml) as graph, closing(Session(placement.kernel_library(), NATIVE, 1)) as session:
         keys, values = (graph.cache(np.ones((16, 1, 64)), np.arange(16), 16) for _ in range(2))
-        queries, mask = graph.floats(np.ones((1, 1, 64))), graph.floats(np.zeros((1, 16)), "f16")
+        queries = graph.floats(np.ones((1, 1, 64)))
+        mask = graph.floats(np.zeros((1, 16)), "f16")
         graph.run(ggml.flash_attn_ext(graph.context, queries, keys, values, mask, 1, 0, 0), (64,), session)
         assert not session.failure()
         graph.run(ggml.mul_mat(graph.context, keys, queries), (16,), session)

@@ -19,7 +19,8 @@ QUANTIZED = [
     "iq4_xs",
 ]
 TYPES = [*QUANTIZED, "f32", "f16", "bf16"]
-ROWS, COLUMNS = 83, 768
+ROWS = 83
+COLUMNS = 768
 
 
 def dequantized(raw, type_name):
@@ -67,7 +68,8 @@ def test_products_are_right_and_the_same_at_any_width_and_thread_count(graph, ty
 @pytest.mark.parametrize("columns", [16, 32, 80])
 def test_short_float_rows_and_those_that_cannot_be_paired(graph, type_name, columns):
     random = np.random.default_rng(1)
-    raw, x = quantize(ggml, random.standard_normal((ROWS, columns)), type_name), whole_numbers(random, (9, columns))
+    raw = quantize(ggml, random.standard_normal((ROWS, columns)), type_name)
+    x = whole_numbers(random, (9, columns))
     result = multiply(graph, graph.tensor(raw, type_name, (ROWS, columns), "test.weight"), x, threads=2)
     assert_close(result, x, dequantized(raw, type_name), 1e-6)
 
@@ -92,7 +94,9 @@ def test_extreme_weights_and_activations_do_not_overflow(graph, type_name):
 @pytest.mark.parametrize("type_name", ["q4_K", "mxfp4", "f16", "bf16"])
 @pytest.mark.parametrize("inputs_per_token", [1, 2])
 def test_expert_products(graph, type_name, inputs_per_token):
-    random, experts, tokens = np.random.default_rng(2), 5, 23
+    random = np.random.default_rng(2)
+    experts = 5
+    tokens = 23
     raw = quantize(ggml, random.standard_normal((experts, ROWS, COLUMNS)), type_name)
     weights = graph.tensor(raw, type_name, (experts, ROWS, COLUMNS), "test.weight")
     chosen = np.array([random.permutation(experts - 1)[:2] for _ in range(tokens)], np.int32)

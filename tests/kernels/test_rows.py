@@ -7,7 +7,9 @@ from localspec.backend.native import ggml
 from localspec.kernels.graph import Graph
 from tests.kernels.driver import Tensor
 
-TOKENS, HEADS, SIZE = 7, 3, 80
+TOKENS = 7
+HEADS = 3
+SIZE = 80
 SHAPE = TOKENS, HEADS, SIZE
 RANDOM = np.random.default_rng(0)
 X, Y = (RANDOM.standard_normal(SHAPE).astype(np.float32) * 4 for _ in range(2))
@@ -24,11 +26,15 @@ def rope(graph, x, tokens=slice(None), size=SIZE, mode=0, divisors=None, yarn_sh
 def turned(x, size, mode, divisors):
     angles = 0.5 * POSITIONS[:, None, None] * 1e4 ** (-2 * np.arange(size // 2) / size)
     angles = angles if divisors is None else angles / divisors[: size // 2]
-    first, second = (np.s_[..., : size // 2], np.s_[..., size // 2 : size])
+    first = np.s_[..., : size // 2]
+    second = np.s_[..., size // 2 : size]
     if mode == 0:
-        first, second = np.s_[..., :size:2], np.s_[..., 1:size:2]
-    pairs, result = (x[first] + 1j * x[second]) * 1.25 * np.exp(1j * angles), x.astype(np.float64)
-    result[first], result[second] = pairs.real, pairs.imag
+        first = np.s_[..., :size:2]
+        second = np.s_[..., 1:size:2]
+    pairs = (x[first] + 1j * x[second]) * 1.25 * np.exp(1j * angles)
+    result = x.astype(np.float64)
+    result[first] = pairs.real
+    result[second] = pairs.imag
     return result
 
 
@@ -65,7 +71,8 @@ def test_rotation_follows_the_position(graph, mode, size, divisors):
 
 def layer(graph, tokens, yarn_share=0):
     """Every operation, with products among them."""
-    context, x = graph.context, graph.floats(X[tokens])
+    context = graph.context
+    x = graph.floats(X[tokens])
     node = ggml.rms_norm(context, ggml.add(context, x, graph.floats(Y[tokens])), 1e-5)
     node = rope(graph, ggml.mul(context, node, graph.floats(Y[0, 0])), tokens, yarn_share=yarn_share)
     gate, up = (ggml.mul_mat(context, graph.floats(np.resize(w, (SIZE, SIZE)) / 30), node) for w in (X, Y))
@@ -91,16 +98,21 @@ def test_only_a_node_that_is_not_ours_breaks_a_chain(session, yarn_share, nodes_
 @pytest.mark.parametrize("kind", ["shifted", "repeated", "overwritten"])
 def test_a_row_that_another_thread_works_on_is_waited_for(graph, kind):
     """ggml's allocator lets tensors share memory, as these views do."""
-    rows, context = 256, graph.context
+    rows = 256
+    context = graph.context
     x = np.random.default_rng(1).standard_normal((rows + 128, 1024)).astype(np.float32)
-    whole, two = graph.floats(x), graph.floats(np.full(1024, 2))
+    whole = graph.floats(x)
+    two = graph.floats(np.full(1024, 2))
 
     def view(tensor, first, count=rows):
         return ggml.view_3d(context, tensor, 1024, count, 1, 4096, 4096 * count, 4096 * first)
 
     def written_at(first, node):
-        result, place = Tensor.from_address(node), Tensor.from_address(view(whole, first))
-        result.view_src, result.view_offs, result.data = place.view_src, place.view_offs, place.data
+        result = Tensor.from_address(node)
+        place = Tensor.from_address(view(whole, first))
+        result.view_src = place.view_src
+        result.view_offs = place.view_offs
+        result.data = place.data
         return node
 
     if kind == "shifted":
@@ -109,8 +121,10 @@ def test_a_row_that_another_thread_works_on_is_waited_for(graph, kind):
         expected = 2 * x[:rows] + np.concatenate([2 * x[128:rows], x[rows:]])
     elif kind == "repeated":
         doubled = ggml.mul(context, view(whole, 0), two)
-        node, expected = ggml.add(context, doubled, view(doubled, rows - 1, 1)), 2 * (x[:rows] + x[rows - 1])
+        node = ggml.add(context, doubled, view(doubled, rows - 1, 1))
+        expected = 2 * (x[:rows] + x[rows - 1])
     else:
         doubled = ggml.mul(context, view(whole, 0), two)
-        node, expected = written_at(127, ggml.mul(context, doubled, two)), 4 * x[:rows]
+        node = written_at(127, ggml.mul(context, doubled, two))
+        expected = 4 * x[:rows]
     assert np.array_equal(graph.compute(node, (rows, 1024), 3), expected)

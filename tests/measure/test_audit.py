@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from localspec.core import accept
-from localspec.core.types import Distribution, Guess
-from localspec.loading import load_engine
+from localspec.api.loading import load_engine
+from localspec.data.messages import as_messages
+from localspec.data.options import LoadOptions
+from localspec.data.request import Settings
 from localspec.measure.audit import audit
 from localspec.measure.prompts import Prompt, built_in
 from localspec.measure.sampling_test import SamplingTest
-from localspec.messages import as_messages
-from localspec.options import LoadOptions
-from localspec.request import Settings
+from localspec.speculation import accept
+from localspec.speculation.types import Distribution, Guess
 from tests.support.contexts import needs_kernels
 from tests.support.fakes import FakeBackend, fake_engine, hashed_logits
 from tests.support.processes import localspec
@@ -50,7 +50,8 @@ def test_a_wrong_residual_is_caught(engine, monkeypatch):
 
 
 def test_the_statistical_test_keeps_to_its_false_alarm_rate():
-    chance, peaks = np.random.default_rng(0), []
+    chance = np.random.default_rng(0)
+    peaks = []
     for _ in range(200):
         test = SamplingTest()
         for _ in range(60):

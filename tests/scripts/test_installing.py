@@ -82,7 +82,9 @@ def test_set_up_tries_the_gpus_wheel_first(
     monkeypatch, capsys, system, driver, wheel_works, tools, wheel, compiled_with
 ):
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    environment, indexes, builds = importlib.import_module("environment"), [], []
+    environment = importlib.import_module("environment")
+    indexes = []
+    builds = []
 
     def run(command, check=None, flags=""):
         indexes.extend(word.rpartition("/")[2] for word in command if word.startswith("https:"))

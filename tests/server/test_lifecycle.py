@@ -13,7 +13,7 @@ import httpx
 import psutil
 import pytest
 
-from localspec.server.worker import MOST_OPEN_REQUESTS
+from localspec.server.engine_client import MAX_OPEN_REQUESTS
 from tests.support.processes import DEADLINE, localspec, serving, wait_until
 
 
@@ -130,7 +130,7 @@ def test_a_full_queue_gets_429_and_a_waiting_stream_gets_pings(endless):
         client = stack.enter_context(httpx.Client(limits=httpx.Limits(max_connections=None), timeout=DEADLINE))
         url = f"{server.url}/v1/chat/completions"
         streams = [
-            stack.enter_context(client.stream("POST", url, json=body(stream=True))) for _ in range(MOST_OPEN_REQUESTS)
+            stack.enter_context(client.stream("POST", url, json=body(stream=True))) for _ in range(MAX_OPEN_REQUESTS)
         ]
         refused = client.post(url, json=body())
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "2")

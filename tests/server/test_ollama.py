@@ -10,8 +10,10 @@ HI = [{"role": "user", "content": "hi"}]
 
 
 def test_chat_with_thinking_and_tools_whole_and_streamed(agent):
-    client, request = ollama.Client(agent.url), {"model": "any", "messages": HI, "tools": TOOLS, "think": True}
-    whole, lines = client.chat(**request), list(client.chat(**request, stream=True))
+    client = ollama.Client(agent.url)
+    request = {"model": "any", "messages": HI, "tools": TOOLS, "think": True}
+    whole = client.chat(**request)
+    lines = list(client.chat(**request, stream=True))
     for parts in [whole], lines:
         assert "".join(part.message.content for part in parts) == ANSWER
         assert "".join(part.message.thinking or "" for part in parts) == THOUGHT
@@ -32,7 +34,8 @@ def test_chat_with_thinking_and_tools_whole_and_streamed(agent):
 
 
 def test_generate_its_options_and_its_formats(server):
-    client, options = ollama.Client(server.url), {"num_predict": 7, "num_ctx": 99_999, "temperature": 1, "seed": 4}
+    client = ollama.Client(server.url)
+    options = {"num_predict": 7, "num_ctx": 99_999, "temperature": 1, "seed": 4}
     templated = client.generate("any", "hi", options=options)
     assert (templated.eval_count, templated.done_reason) == (7, "length")
     assert templated.response == client.chat("any", HI, options=options).message.content
@@ -53,7 +56,9 @@ def test_it_streams_unless_told_not_to(server):
 
 def test_the_model_is_described(agent):
     client = ollama.Client(agent.url)
-    (listed,), (running,), shown = client.list().models, client.ps().models, client.show("any")
+    (listed,) = client.list().models
+    (running,) = client.ps().models
+    shown = client.show("any")
     assert (listed.model, len(listed.digest), listed.details.family) == ("agent", 64, "llama")
     assert (running.model, running.context_length, listed.modified_at.year > 2020) == ("agent", 2048, True)
     assert (shown.modelinfo["llama.context_length"], shown.capabilities) == (2048, ["completion", "tools", "thinking"])

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 import localspec
-from localspec.server.app import LARGEST_BODY
+from localspec.server.app import MAX_BODY_BYTES
 from tests.support.agent import ANSWER, CALLS, THOUGHT, TOOLS
 
 HI = [{"role": "user", "content": "hi"}]
@@ -109,7 +109,7 @@ def test_a_prompt_past_the_context(client):
 
 @pytest.mark.parametrize(
     ("body", "status"),
-    [(b"{", 400), (b"\xff", 400), (b"[" * 100_000, 400), (b" " * (LARGEST_BODY + 1), 413)],
+    [(b"{", 400), (b"\xff", 400), (b"[" * 100_000, 400), (b" " * (MAX_BODY_BYTES + 1), 413)],
     ids=["cut", "binary", "deep", "huge"],
 )
 def test_a_bad_body(server, body, status):
@@ -145,7 +145,8 @@ def test_13_logprobs_are_the_targets_for_every_token(client):
 
 def test_n_choices_differ_repeat_and_count_the_prompt_once(client):
     request = {"model": "default", "messages": HI, "max_tokens": 12, "temperature": 2, "seed": 5}
-    lone, several = client.chat.completions.create(**request), client.chat.completions.create(**request, n=6)
+    lone = client.chat.completions.create(**request)
+    several = client.chat.completions.create(**request, n=6)
     texts = [choice.message.content for choice in several.choices]
     assert (len(set(texts)), texts[0]) == (6, lone.choices[0].message.content)
     assert (several.usage.prompt_tokens, several.usage.completion_tokens) == (lone.usage.prompt_tokens, 72)

@@ -18,7 +18,8 @@ def page():
     expect.set_options(timeout=1000 * DEADLINE)
     with sync_playwright() as playwright:
         opened = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET).new_page()
-        opened.faults, opened.fetched = [], []
+        opened.faults = []
+        opened.fetched = []
         opened.on("pageerror", lambda error: opened.faults.append(error))
         opened.on("request", lambda request: opened.fetched.append(request.url))
         yield opened

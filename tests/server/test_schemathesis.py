@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 from pydantic.json_schema import models_json_schema
 from schemathesis.checks import not_a_server_error
 
-from localspec.request import Settings
+from localspec.data.request import Settings
 from localspec.server.protocols import anthropic, base, llama_server, ollama, openai, openai_completions, responses
 from tests.support.processes import DEADLINE, serving
 
@@ -28,7 +28,8 @@ def description():
     models = [(model, "validation") for model in BODIES.values()]
     references, shared = models_json_schema(models, ref_template="#/components/schemas/{model}")
     options = TypeAdapter(Settings).json_schema()["properties"]
-    paths, answers = {}, {"default": {"description": "Any answer"}}
+    paths = {}
+    answers = {"default": {"description": "Any answer"}}
     for path, model in BODIES.items():
         body = shared["$defs"][references[model, "validation"]["$ref"].rpartition("/")[2]]
         body = {**body, "properties": {name: options[name] for name in base._SETTINGS} | body["properties"]}

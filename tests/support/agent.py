@@ -9,7 +9,8 @@ TEMPLATE = """\
 {% endfor %}
 {% endfor %}assistant:{% if enable_thinking is false %}<think></think>{% endif %}"""
 
-THOUGHT, ANSWER = "Two tools will do.", "Let me look."
+THOUGHT = "Two tools will do."
+ANSWER = "Let me look."
 SCRIPT = [
     "<think>",
     f"\n{THOUGHT}\n</th",

@@ -11,7 +11,7 @@ from localspec.backend.devices import ThreadPool
 from localspec.backend.header import read_header
 from localspec.backend.model import Weights
 from localspec.backend.placement import place
-from localspec.core.types import Feed
+from localspec.speculation.types import Feed
 
 NATIVE = {"x86_64": "avx2", "amd64": "avx2", "aarch64": "neon", "arm64": "neon"}.get(platform.machine().lower())
 # On these CPUs a failure to load the kernels must fail the tests, not skip them.

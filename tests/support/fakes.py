@@ -4,13 +4,13 @@ import zlib
 
 import numpy as np
 
-from localspec.core import costs
-from localspec.core.planner import Planner
-from localspec.core.types import shared_prefix
-from localspec.engine import Engine
-from localspec.request import Request, Settings
-from localspec.text.prompter import Prompter
-from localspec.text.template import ChatTemplate
+from localspec.chat.prompter import Prompter
+from localspec.chat.template import ChatTemplate
+from localspec.data.request import Request, Settings
+from localspec.engine.engine import Engine
+from localspec.speculation import costs
+from localspec.speculation.planner import Planner
+from localspec.speculation.types import shared_prefix
 
 LETTERS = "abcdefg."
 END = LETTERS.index(".")
@@ -28,8 +28,11 @@ def similar_logits(cache):
 
 class FakeBackend:
     def __init__(self, logits_of=hashed_logits, context_size=200, batch_size=16, vocabulary_size=8, alternatives=0):
-        self.logits_of, self.most_alternatives = logits_of, alternatives
-        self.context_size, self.batch_size, self.vocabulary_size = context_size, batch_size, vocabulary_size
+        self.logits_of = logits_of
+        self.most_alternatives = alternatives
+        self.context_size = context_size
+        self.batch_size = batch_size
+        self.vocabulary_size = vocabulary_size
         self.caches = {}
         self.widths = []
 
@@ -66,7 +69,8 @@ class FakeBackend:
 
 class LetterTokenizer:
     def __init__(self, ends=False):
-        self.ends, self.size = ends, len(LETTERS)
+        self.ends = ends
+        self.size = len(LETTERS)
 
     def spell_out(self, texts):
         pass

@@ -32,7 +32,8 @@ def kills(imports, statement, files, reset, times, env=()):
 
     whole = run(-1)
     assert whole.returncode == 0, whole.stderr
-    total, chance = int(whole.stdout.split()[-1]), random.Random(0)
+    total = int(whole.stdout.split()[-1])
+    chance = random.Random(0)
     late = chance.sample(range(max(total - 60, 1), total), times // 2)
     killed = 0
     for last in [*late, *chance.sample(range(1, total), times // 2)]:

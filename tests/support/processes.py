@@ -19,7 +19,8 @@ def localspec(*arguments, stdin=b"", env=None, **options):
         timeout=600,
         **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options},
     )
-    result.stdout, result.stderr = (result.stdout or b"").decode(), result.stderr.decode()
+    result.stdout = (result.stdout or b"").decode()
+    result.stderr = result.stderr.decode()
     assert "Traceback" not in result.stderr
     return result
 

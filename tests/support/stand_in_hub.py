@@ -14,7 +14,8 @@ Download = namedtuple("Download", "path start")
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, unquote(self.path)
+        hub = self.server
+        path = unquote(self.path)
         if tree := re.match(r"/api/models/([^/]+/[^/]+)/tree/main", path):
             self._list(f"{tree[1]}/")
         elif "/".join(path.split("/")[1:3]) in hub.gated:
@@ -39,7 +40,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(404, b"{}", {"X-Error-Code": "RepoNotFound"})
 
     def _give(self, name):
-        hub, start = self.server, int(re.sub(r"\D", "", self.headers.get("Range", "0")))
+        hub = self.server
+        start = int(re.sub(r"\D", "", self.headers.get("Range", "0")))
         data = hub.files[name][start:]
         hub.downloads.append(Download(name, start))
         sent = len(data) // 2 if hub.stalls else hub.most_bytes
@@ -63,8 +65,13 @@ class _Handler(BaseHTTPRequestHandler):
 def stand_in_hub():
     """`files` maps "org/repo/name" to bytes. Give `environment` to the command."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
-        hub.files, hub.gated, hub.downloads, hub.stalled = {}, set(), [], threading.Event()
-        hub.stalls, hub.damages, hub.most_bytes = False, False, None
+        hub.files = {}
+        hub.gated = set()
+        hub.downloads = []
+        hub.stalled = threading.Event()
+        hub.stalls = False
+        hub.damages = False
+        hub.most_bytes = None
         hub.environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "127.0.0.1"}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:

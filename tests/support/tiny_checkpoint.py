@@ -35,7 +35,8 @@ def _weights(vocabulary):
     shapes = {"embed_tokens": (vocabulary, _WIDTH), "norm": (_WIDTH,)}
     shapes |= {f"layers.0.{name}": (_WIDTH, _WIDTH) for name in matrices}
     shapes |= {f"layers.0.{name}_layernorm": (_WIDTH,) for name in ("input", "post_attention")}
-    entries, data = {}, b""
+    entries = {}
+    data = b""
     for name, shape in shapes.items():
         raw = (np.random.default_rng(0).standard_normal(shape) / 16).astype("<f2").tobytes()
         entries[f"model.{name}.weight"] = {

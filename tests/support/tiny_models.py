@@ -7,8 +7,12 @@ from localspec.backend.native import ggml
 from localspec.kernels.graph import quantize
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
-BOS, EOS = 1, 2
-WIDTH, HEADS, FEED_FORWARD, LAYERS = 256, 4, 512, 2
+BOS = 1
+EOS = 2
+WIDTH = 256
+HEADS = 4
+FEED_FORWARD = 512
+LAYERS = 2
 
 
 def write_model(

@@ -52,7 +52,7 @@ void run_attention(Session &session, Tensor *node, Worker worker) {
     session.team.share(worker, params.keys->heads * tiles.size(), [&](int64_t unit) {
         const int64_t head = unit / tiles.size();
         const auto [run, first, count] = tiles[unit % tiles.size()];
-        Query queries[kMostTileTokens];
+        Query queries[kMaxTileTokens];
         for (int i = 0; i < count; i++) {
             const int token = (first + i) / heads_served;
             queries[i] = query_at(node, run->first_token + token, head * heads_served + (first + i) % heads_served, run->windows[token]);

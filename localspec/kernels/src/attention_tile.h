@@ -33,7 +33,7 @@ template <class V, class Cache> struct Attention {
 
     template <int N> static void score(const AttentionTask &task, const int32_t *cells, int count) {
         const int size = task.keys.size;
-        float queries[kLargestHead * N];
+        float queries[kMaxHead * N];
         for (int i = 0; i < size; i++) UNROLLED for (int q = 0; q < N; q++) queries[i * N + q] = task.queries[q].values[i] * task.scale;
         for (int c = 0; c < count;) {
             const int first_cell = cells[c] / kCacheTile * kCacheTile;

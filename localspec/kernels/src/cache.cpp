@@ -72,7 +72,7 @@ bool visit_cache_write(Session &session, Tensor *node) {
 
 bool can_take_cache(const Cache *cache, const Tensor *view, Cache::Role role) {
     if (!cache || view->data != cache->data || view->ne[3] != 1 || view->ne[0] * view->ne[2] != view->view_src->ne[0]) return false;
-    if (view->nb[1] != view->view_src->nb[1] || view->ne[0] % kCacheTile != 0 || view->ne[0] > kLargestHead) return false;
+    if (view->nb[1] != view->view_src->nb[1] || view->ne[0] % kCacheTile != 0 || view->ne[0] > kMaxHead) return false;
     return cache->role == Cache::Role::Undecided || (cache->role == role && cache->head_size == view->ne[0]);
 }
 

@@ -6,11 +6,11 @@
 namespace localspec {
 namespace {
 
-constexpr float kLargestExponent = 60;
+constexpr float kMaxExponent = 60;
 
-// For x up to `kLargestExponent`. It stops as far below zero, short of denormals, which are slow.
+// For x up to `kMaxExponent`. It stops as far below zero, short of denormals, which are slow.
 template <class V> LOCALSPEC_INLINE typename V::Floats exponential(typename V::Floats x) {
-    x = V::max(x, V::splat(-kLargestExponent));
+    x = V::max(x, V::splat(-kMaxExponent));
     const auto powers = V::round(V::mul(x, V::splat(1.44269504f)));
     const auto rest = V::mul_sub_from(V::to_floats(powers), V::splat(0.69314718f), x);
     constexpr float kTaylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};

@@ -24,7 +24,7 @@ template <class V, Format F> struct FloatStep {
 template <class V, class Step> struct Unquantized {
     using Floats = typename V::Floats;
     static constexpr int kBytes = Step::kWeightBytes, kSums = V::kRegisters * 3 / 4;
-    static constexpr int kMostTokens = kBytes == 4 || kSums > 12 ? 6 : 4, kBestTokens = kMostTokens == 6 ? 4 : 3;
+    static constexpr int kMaxTokens = kBytes == 4 || kSums > 12 ? 6 : 4, kBestTokens = kMaxTokens == 6 ? 4 : 3;
 
     template <int Rows, int N> static void tile(const FloatTask &task, int64_t row, int token) {
         const char *weights = task.weights + row * task.row_bytes;
@@ -59,8 +59,8 @@ template <class V, class Step> struct Unquantized {
     // A few tokens take one pass, which memory limits. Many take the tile that loads and converts the least.
     static void multiply(const FloatTask &task) {
         int token = 0;
-        for (; task.tokens - token > kMostTokens; token += kBestTokens) all_rows<kBestTokens>(task, token);
-        unroll<kMostTokens>([&](auto less_one) LOCALSPEC_LAMBDA {
+        for (; task.tokens - token > kMaxTokens; token += kBestTokens) all_rows<kBestTokens>(task, token);
+        unroll<kMaxTokens>([&](auto less_one) LOCALSPEC_LAMBDA {
             if (task.tokens - token == less_one + 1) all_rows<decltype(less_one)::value + 1>(task, token);
         });
     }

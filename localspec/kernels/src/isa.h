@@ -8,10 +8,10 @@
 
 namespace localspec {
 
-constexpr int kMostTileTokens = 12, kMostStripeRows = 16;
+constexpr int kMaxTileTokens = 12, kMaxStripeRows = 16;
 // Float rows must be a whole number of the widest vector.
 constexpr int kWidestVector = 16;
-constexpr int kLargestHead = 512;
+constexpr int kMaxHead = 512;
 constexpr int kCacheTile = 16;
 constexpr int kPrefetchBytes = 512;
 
@@ -67,13 +67,13 @@ struct AttentionTask {
 struct AttentionKernels {
     void (*store_key)(const float *key, const CacheHead &head, int cell);
     void (*store_value)(const float *value, const CacheHead &head, int cell);
-    void (*attend[kMostTileTokens])(const AttentionTask &);  // by query count, less one
+    void (*attend[kMaxTileTokens])(const AttentionTask &);  // by query count, less one
 };
 
 struct QuantizedKernels {
     // Writes one token's spans `stride` bytes apart.
     void (*quantize)(const float *values, int spans, uint8_t *out, size_t stride);
-    void (*multiply[kMostTileTokens])(const StripeTask &);  // by token count, less one
+    void (*multiply[kMaxTileTokens])(const StripeTask &);  // by token count, less one
 };
 
 // For BF16 rows that are a multiple of this many columns.

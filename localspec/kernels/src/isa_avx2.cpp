@@ -8,9 +8,9 @@ namespace {
 // A sum may wrap on the way; with the offset it ends within 16 bits, at most Magnitude * 127 * 2 a step.
 template <int Magnitude> struct NarrowDot {
     using Weights = __m256i;
-    static constexpr int kMostSteps = Magnitude <= 16 ? 8 : 4;
+    static constexpr int kMaxSteps = Magnitude <= 16 ? 8 : 4;
     static constexpr bool kNeedsOffset = true;
-    static_assert(Magnitude * 127 * 2 * kMostSteps <= INT16_MAX);
+    static_assert(Magnitude * 127 * 2 * kMaxSteps <= INT16_MAX);
 
     template <int Count> static LOCALSPEC_INLINE int32_t offset(const uint8_t *inputs, int zero) { return X86::sum_halves<Count>(inputs, -zero); }
     static LOCALSPEC_INLINE Weights prepare(__m256i codes) { return codes; }

@@ -123,7 +123,7 @@ private:
         const int64_t rows = weights_->ne[1] - task.first_row;
         if (rows >= isa_.stripe_rows) return kernel(task);
         // The last stripe is padded, and its surplus rows must not reach the output.
-        float padded[kMostTileTokens][kMostStripeRows], *padded_rows[kMostTileTokens];
+        float padded[kMaxTileTokens][kMaxStripeRows], *padded_rows[kMaxTileTokens];
         for (int t = 0; t < tokens; t++) padded_rows[t] = padded[t];
         kernel({task.weights, task.inputs, task.spans, padded_rows, 0});
         for (int t = 0; t < tokens; t++) std::copy_n(padded[t], rows, task.outputs[t] + task.first_row);

@@ -18,7 +18,7 @@ template <class V, Format F> struct Quantized {
     static constexpr int kWordsAt = kColumns, kScaleAt = kInputBytes - 4;
     static constexpr int kGroupSteps = L.group_columns / kStepColumns;
     // A run is the steps summed before the sum is widened and scaled.
-    static constexpr int kRunSteps = Dot::kMostSteps < kGroupSteps ? Dot::kMostSteps : kGroupSteps;
+    static constexpr int kRunSteps = Dot::kMaxSteps < kGroupSteps ? Dot::kMaxSteps : kGroupSteps;
     static_assert(L.zero == 0 || kRunSteps == kGroupSteps, "a group's offset is applied once");
     // For sums, totals and planes. Left to choose, compilers then spill what is used more often than the totals.
     template <int N> static constexpr bool kIsShortOfRegisters = (2 * N + (L.bits > 4 ? 3 : 1)) * kVectors > V::kRegisters;

@@ -38,7 +38,7 @@ template <class V> struct Rows {
         const Floats linear = V::splat(activation.linear), cubic = V::splat(activation.cubic);
         for (int64_t i = 0; i < count; i += V::kLanes) {
             const Floats x = V::load(gates + i);
-            const Floats odds = V::max(V::mul(x, V::mul_add(V::mul(x, cubic), x, linear)), V::splat(-kLargestExponent));
+            const Floats odds = V::max(V::mul(x, V::mul_add(V::mul(x, cubic), x, linear)), V::splat(-kMaxExponent));
             const Floats divisor = V::add(V::splat(1), exponential<V>(V::mul(odds, V::splat(-1))));
             V::store(out + i, V::mul(V::divide(x, divisor), V::load(values + i)));
         }

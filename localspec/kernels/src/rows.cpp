@@ -64,7 +64,7 @@ void rotate(Session &, Tensor *node, Worker worker) {
     const auto *positions = reinterpret_cast<const int32_t *>(node->src[1]->data);
     const auto *divisors = node->src[2] ? reinterpret_cast<const float *>(node->src[2]->data) : nullptr;
     const int pairs = rotation.size / 2, stride = rotation.pairs_halves ? 1 : 2, partner = rotation.pairs_halves ? pairs : 1;
-    float cosines[kLargestHead / 2], sines[kLargestHead / 2];
+    float cosines[kMaxHead / 2], sines[kMaxHead / 2];
     int64_t token = -1;
     for_own_rows(node, worker, [&](const RowIndex &row) {
         if (row.at[2] != token) {
@@ -94,7 +94,7 @@ const Operation *as_rotation(Tensor *node) {
     constexpr int kNeighbours = 0, kHalves = 2;  // GGML_ROPE_TYPE_NORMAL and _NEOX
     const auto options = options_of<RopeOptions>(node);
     if ((options.mode != kNeighbours && options.mode != kHalves) || options.yarn_share != 0 || options.offset != 0) return nullptr;
-    if (options.size <= 0 || options.size % 2 != 0 || options.size > std::min<int64_t>(node->ne[0], kLargestHead)) return nullptr;
+    if (options.size <= 0 || options.size % 2 != 0 || options.size > std::min<int64_t>(node->ne[0], kMaxHead)) return nullptr;
     const float angle_step = std::pow(options.base, -2.f / static_cast<float>(options.size));
     set_params(node, Rotation{options.size, options.mode == kHalves, angle_step, options.angle_scale, options.length});
     return &kRotate;

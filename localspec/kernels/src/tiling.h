@@ -15,7 +15,7 @@ namespace {
 template <class V, Format F> constexpr auto kMultiplyFloats = Unquantized<V, FloatStep<V, F>>::multiply;
 
 template <class V, int... F> constexpr Isa make_isa(std::integer_sequence<int, F...>) {
-    static_assert(V::kTileTokens <= kMostTileTokens && V::kLanes * V::kStripeVectors <= kMostStripeRows);
+    static_assert(V::kTileTokens <= kMaxTileTokens && V::kLanes * V::kStripeVectors <= kMaxStripeRows);
     constexpr auto widths = std::make_integer_sequence<int, V::kTileTokens>();
     return {
         V::kLanes * V::kStripeVectors,

@@ -9,7 +9,7 @@ namespace {
 template <class V> struct WideDot {
     using Ints = typename V::Ints;
     using Weights = Ints;
-    static constexpr int kMostSteps = 8;
+    static constexpr int kMaxSteps = 8;
     // Whether a run starts from `offset`, which cancels the weights' zero.
     static constexpr bool kNeedsOffset = true;
 

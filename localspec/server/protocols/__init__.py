@@ -1,1 +1,1 @@
-"""Private. A file for each wire format. They only translate: a body to `Request`s, and `Event`s to an answer."""
+"""A file for each wire protocol: from its bodies to requests, and from events to its answers."""

@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from localspec import wire
+from localspec.data import wire
+from localspec.data.events import Event, Reply, ToolCall
+from localspec.data.messages import as_messages
+from localspec.data.request import Request, Settings
 from localspec.errors import ContextOverflowError
-from localspec.events import Event, Reply, ToolCall
-from localspec.messages import as_messages
-from localspec.request import Request, Settings
-from localspec.server.child import Question
+from localspec.server.engine_process import Question
 from localspec.server.protocols import base
 from localspec.server.protocols.base import Json, Many, Open, Part, Translation, function, given, text_of
 
@@ -69,9 +69,11 @@ class Messages(Translation):
 
     def __init__(self, raw: Any, defaults: Settings, model_name: str) -> None:
         body = base.parse(_Body, raw)
-        self.requests, self.is_streamed = [_request(body, defaults)], bool(body.stream)
+        self.requests = [_request(body, defaults)]
+        self.is_streamed = bool(body.stream)
         self._identity = {"id": base.new_id("msg_"), "type": "message", "role": "assistant", "model": model_name}
-        self._blocks, self._open_kind = 0, ""
+        self._blocks = 0
+        self._open_kind = ""
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         (reply,) = replies
@@ -102,7 +104,8 @@ class Messages(Translation):
         return base.server_sent(error_body(error), named=True)
 
     def _open(self, block: Json) -> str:
-        closing, self._open_kind = self._close(), block["type"]
+        closing = self._close()
+        self._open_kind = block["type"]
         return closing + _event("content_block_start", index=self._blocks, content_block=block)
 
     def _delta(self, delta: Json) -> str:
@@ -111,7 +114,8 @@ class Messages(Translation):
     def _close(self) -> str:
         if not self._open_kind:
             return ""
-        self._blocks, self._open_kind = self._blocks + 1, ""
+        self._blocks = self._blocks + 1
+        self._open_kind = ""
         return _event("content_block_stop", index=self._blocks - 1)
 
 
@@ -127,7 +131,8 @@ def error_body(error: Exception) -> Json:
 
 
 def _request(body: _Body, defaults: Settings) -> Request:
-    choice, form = body.tool_choice or _ToolChoice(), body.output_config and body.output_config.format
+    choice = body.tool_choice or _ToolChoice()
+    form = body.output_config and body.output_config.format
     own = given(
         stop=body.stop_sequences,
         # Tools with no schema are those that Anthropic runs itself.
@@ -152,7 +157,9 @@ def _request(body: _Body, defaults: Settings) -> Request:
 def _turns(message: _Message) -> Iterator[Json]:
     """Each tool's result is a turn of its own."""
     blocks = [_Block(type="text", text=message.content)] if isinstance(message.content, str) else message.content
-    texts, calls, thinking = [], [], None
+    texts = []
+    calls = []
+    thinking = None
     for block in blocks:
         if block.type == "tool_result":
             yield {"role": "tool", "content": text_of(block.content), "tool_call_id": block.extra("tool_use_id")}

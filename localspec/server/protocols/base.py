@@ -11,11 +11,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from localspec.checks import invalid
+from localspec.data.checks import invalid
+from localspec.data.declarations import options_of
+from localspec.data.events import Event, Logprob, Reply
+from localspec.data.request import BANNING_BIAS, Request, Settings
 from localspec.errors import InvalidInputError
-from localspec.events import Event, Logprob, Reply
-from localspec.request import BANNING_BIAS, Request
-from localspec.server.worker import BusyError, UnavailableError
+from localspec.server.engine_client import BusyError, UnavailableError
 
 Json = dict[str, Any]
 _Item = TypeVar("_Item")
@@ -23,10 +24,7 @@ _Item = TypeVar("_Item")
 Many = Annotated[list[_Item], Field(fail_fast=True)]
 
 # Fields that every protocol takes as `Settings` has them. They are checked there.
-_SETTINGS = (
-    "temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty", "seed",
-    "max_tokens", "stop", "draft_tokens", "accept", "lookup_history", "grammar", "json_schema", "chat_template_kwargs",
-)  # fmt: skip
+_SETTINGS = [name for name, option in options_of(Settings).items() if option.on_routes]
 _STATUSES = ((InvalidInputError, 400), (BusyError, 429), (UnavailableError, 503), (Exception, 500))
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _LOWEST_LOGPROB = -9999

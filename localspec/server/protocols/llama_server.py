@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import BaseModel, StrictInt
 
 from localspec import __version__
-from localspec.request import Request, Settings
-from localspec.server.child import Loaded, Question
+from localspec.data.request import Request, Settings
+from localspec.server.engine_process import Loaded, Question
 from localspec.server.protocols.base import Json, Many, parse
 
 Pieces = list[tuple[int, bytes]]
@@ -41,7 +41,8 @@ def detokenize(raw: Any, defaults: Settings) -> tuple[Question, Callable[[Pieces
 
 
 def properties(loaded: Loaded, defaults: Settings, parallel: int) -> Json:
-    info, sampling = loaded.info, {name: getattr(defaults, name) for name in _SHOWN_SETTINGS}
+    info = loaded.info
+    sampling = {name: getattr(defaults, name) for name in _SHOWN_SETTINGS}
     return {
         "default_generation_settings": {"n_ctx": info.context_size, "params": sampling},
         "total_slots": parallel,

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import Any, Literal
 
-from localspec import wire
-from localspec.events import Event, Reply, ToolCall
-from localspec.messages import as_messages
-from localspec.request import Request, Settings
+from localspec.data import wire
+from localspec.data.events import Event, Reply, ToolCall
+from localspec.data.messages import as_messages
+from localspec.data.request import Request, Settings
 from localspec.server.protocols import base
 from localspec.server.protocols.base import Json, Many, Open, Part, Translation, given, text_of
 
@@ -61,10 +61,12 @@ class _GenerateBody(_Body):
 class _Ollama(Translation):
     """With no prompt, a request only asks that the model be loaded."""
 
-    stream_type, ping = "application/x-ndjson", ""
+    stream_type = "application/x-ndjson"
+    ping = ""
 
     def __init__(self, body: _Body, model_name: str) -> None:
-        self.is_streamed, self._model_name = body.stream is not False, model_name
+        self.is_streamed = body.stream is not False
+        self._model_name = model_name
 
     @abstractmethod
     def _content(self, text: str, thinking: str, calls: Sequence[ToolCall]) -> Json: ...
@@ -94,7 +96,9 @@ class Chat(_Ollama):
     def __init__(self, raw: Any, defaults: Settings, model_name: str) -> None:
         body = base.parse(_ChatBody, raw)
         super().__init__(body, model_name)
-        settings, self.requests, self._calls = defaults.updated(body.settings() | given(tools=body.tools)), [], 0
+        settings = defaults.updated(body.settings() | given(tools=body.tools))
+        self.requests = []
+        self._calls = 0
         if body.messages:
             messages = as_messages([_message(message) for message in body.messages])
             continues = len(messages) > 1 and messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
@@ -120,7 +124,8 @@ class Generate(_Ollama):
         body = base.parse(_GenerateBody, raw)
         super().__init__(body, model_name)
         _refuse_images(body)
-        settings, self.requests = defaults.updated(body.settings()), []
+        settings = defaults.updated(body.settings())
+        self.requests = []
         if body.suffix or (body.raw and body.prompt):
             self.requests = [Request(body.prompt or "", settings, body.suffix or None)]
         elif body.prompt:

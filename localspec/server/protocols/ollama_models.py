@@ -5,8 +5,8 @@ import math
 import time
 
 from localspec.backend.header import read_header
-from localspec.events import ModelInfo
-from localspec.server.child import Loaded
+from localspec.data.events import ModelInfo
+from localspec.server.engine_process import Loaded
 from localspec.server.protocols.base import Json
 from localspec.server.protocols.ollama import timestamp
 
@@ -17,12 +17,14 @@ _YEAR = 365 * 86_400
 
 class Card:
     def __init__(self, loaded: Loaded) -> None:
-        self._loaded, self._header = loaded, read_header(loaded.info.path, skim=True)
+        self._loaded = loaded
+        self._header = read_header(loaded.info.path, skim=True)
         self.modified = loaded.info.path.stat().st_mtime
         self._parameters = sum(math.prod(tensor.shape) for tensor in self._header.tensors.values())
 
     def tag(self) -> Json:
-        name, size = self._loaded.info.name, self._header.weight_bytes
+        name = self._loaded.info.name
+        size = self._header.weight_bytes
         # It only has to tell models apart, and hashing gigabytes would hold up the start.
         digest = hashlib.sha256(f"{name} {size} {self.modified}".encode(errors="replace")).hexdigest()
         fields = {"modified_at": timestamp(self.modified), "size": size, "digest": digest, "details": self._details()}
@@ -34,7 +36,8 @@ class Card:
         return {**self.tag(), **sizes, "expires_at": timestamp(time.time() + _YEAR)}
 
     def show(self) -> Json:
-        loaded, header = self._loaded, self._header
+        loaded = self._loaded
+        header = self._header
         facts = {
             key: value
             for key, value in header.metadata.items()
@@ -55,7 +58,8 @@ class Card:
         }
 
     def _details(self) -> Json:
-        family, count = self._header.architecture, self._parameters
+        family = self._header.architecture
+        count = self._parameters
         return {
             **{"parent_model": "", "format": "gguf", "family": family, "families": [family]},
             "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M",

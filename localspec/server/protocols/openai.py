@@ -8,15 +8,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from localspec import wire
+from localspec.data import wire
+from localspec.data.events import Event, ModelInfo, Reply, ToolCall
+from localspec.data.messages import as_messages
+from localspec.data.request import Request, Settings
 from localspec.errors import ContextOverflowError
-from localspec.events import Event, ModelInfo, Reply, ToolCall
-from localspec.messages import as_messages
-from localspec.request import Request, Settings
 from localspec.server.protocols import base
 from localspec.server.protocols.base import Json, Many, Open, Part, Translation, given, server_sent, text_of
 
-MOST_CHOICES = 16
+MAX_CHOICES = 16
 
 
 class _StreamOptions(BaseModel):
@@ -37,7 +37,7 @@ class CompletionBody(Open):
     stream_options: _StreamOptions | None = None
     max_completion_tokens: int | None = None
     logit_bias: Json | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     response_format: _ResponseFormat | None = None
 
     def settings(self) -> Json:
@@ -74,7 +74,8 @@ class Choices(Translation):
     """The frame around the choices of a chat or text completion."""
 
     def __init__(self, body: CompletionBody, model_name: str, prefix: str, kinds: tuple[str, str]) -> None:
-        self.is_streamed, self._choices = bool(body.stream), body.n or 1
+        self.is_streamed = bool(body.stream)
+        self._choices = body.n or 1
         self._wants_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._identity = {"id": base.new_id(prefix), "created": int(time.time()), "model": model_name}
         self._whole_kind, self._chunk_kind = kinds
@@ -111,7 +112,8 @@ class ChatCompletion(Choices):
         messages = as_messages([_message(message) for message in body.messages])
         continues = bool(body.continue_final_message)
         self.requests = [Request(messages, settings, continues=continues, choice=at) for at in range(self._choices)]
-        self._has_logprobs, self._has_sources = settings.logprobs is not None, body.token_sources
+        self._has_logprobs = settings.logprobs is not None
+        self._has_sources = body.token_sources
         self._calls_sent: Counter[int] = Counter()
 
     def whole(self, replies: Sequence[Reply]) -> Json:
@@ -151,7 +153,8 @@ def tool_settings(tools: Sequence[Json], choice: str | Json | None) -> Json:
     if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
         allowed = base.parse(_AllowedTools, choice.get("allowed_tools", choice))
         names = {_name_in(tool) for tool in allowed.tools}
-        tools, choice = [tool for tool in tools if _name_in(tool) in names], allowed.mode
+        tools = [tool for tool in tools if _name_in(tool) in names]
+        choice = allowed.mode
     return given(tools=tools, tool_choice=choice)
 
 

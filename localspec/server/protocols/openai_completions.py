@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import StrictInt
 
-from localspec import wire
+from localspec.data import wire
+from localspec.data.events import Event, Reply
+from localspec.data.request import Request, Settings
 from localspec.errors import InvalidInputError
-from localspec.events import Event, Reply
-from localspec.request import Request, Settings
 from localspec.server.protocols import base
 from localspec.server.protocols.base import Json, Many, given
-from localspec.server.protocols.openai import MOST_CHOICES, Choices, CompletionBody
+from localspec.server.protocols.openai import MAX_CHOICES, Choices, CompletionBody
 
 
 class _Body(CompletionBody):
@@ -30,9 +30,9 @@ class Completion(Choices):
         is_batch = isinstance(body.prompt, list) and body.prompt and not isinstance(body.prompt[0], int)
         listed: Any = body.prompt if is_batch else [body.prompt]
         prompts = [prompt if isinstance(prompt, str) else tuple(prompt) for prompt in listed]
-        if len(prompts) * self._choices > MOST_CHOICES:
+        if len(prompts) * self._choices > MAX_CHOICES:
             raise InvalidInputError(
-                f"The prompts times n must be at most {MOST_CHOICES}. Send them in several requests."
+                f"The prompts times n must be at most {MAX_CHOICES}. Send them in several requests."
             )
         if (body.echo or body.suffix) and not all(isinstance(prompt, str) for prompt in prompts):
             raise InvalidInputError("echo and suffix need a prompt of text, not of tokens.")
@@ -55,8 +55,10 @@ class Completion(Choices):
         return self._chunk([choice], **(wire.extras(event.reply) if event.reply else {}))
 
     def _choice(self, index: int, holder: Event | Reply, finish_reason: str | None) -> Json:
-        text, self._echoes[index] = self._echoes[index] + holder.text, ""
-        entries, offsets = base.logprob_entries(holder.logprobs), []
+        text = self._echoes[index] + holder.text
+        self._echoes[index] = ""
+        entries = base.logprob_entries(holder.logprobs)
+        offsets = []
         for entry in entries:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(entry["token"])

@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from localspec import wire
+from localspec.data import wire
+from localspec.data.events import Event, Reply, ToolCall
+from localspec.data.messages import as_messages
+from localspec.data.request import Request, Settings
 from localspec.errors import InvalidInputError
-from localspec.events import Event, Reply, ToolCall
-from localspec.messages import as_messages
-from localspec.request import Request, Settings
 from localspec.server.protocols import base, openai
 from localspec.server.protocols.base import Json, Many, Open, Part, Translation, function, given, text_of
 
@@ -60,7 +60,8 @@ class Responses(Translation):
         body = base.parse(_Body, raw)
         if body.extra("previous_response_id") or body.extra("conversation"):
             raise InvalidInputError("This server stores no responses. Send the whole history in input.")
-        form, effort = (body.text and body.text.format) or _Format(), body.reasoning and body.reasoning.effort
+        form = (body.text and body.text.format) or _Format()
+        effort = body.reasoning and body.reasoning.effort
         own = given(
             max_tokens=body.max_output_tokens,
             json_schema=base.schema_of(form.type, form.schema_),
@@ -70,7 +71,8 @@ class Responses(Translation):
         choice = _nested(body.tool_choice) if isinstance(body.tool_choice, dict) else body.tool_choice
         tools = openai.tool_settings([_nested(tool) for tool in body.tools or ()], choice)
         settings = defaults.updated(body.settings() | own | tools)
-        self.requests, self.is_streamed = [Request(as_messages(_messages(body)), settings)], bool(body.stream)
+        self.requests = [Request(as_messages(_messages(body)), settings)]
+        self.is_streamed = bool(body.stream)
         self._response: Json = {
             **{"id": base.new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model_name},
             **{"error": None, "incomplete_details": None, "instructions": body.instructions, "tools": body.tools or []},
@@ -100,7 +102,8 @@ class Responses(Translation):
         return ""
 
     def closing(self, replies: Sequence[Reply]) -> str:
-        ending, response = "".join(self._close()), self._finished(replies[0])
+        ending = "".join(self._close())
+        response = self._finished(replies[0])
         return ending + self._event(response["status"], response=response)
 
     def failure(self, error: Exception) -> str:
@@ -121,7 +124,8 @@ class Responses(Translation):
         if self._open_text is None:
             return
         part = self._items[-1]["content"][0]
-        part["text"], self._open_text = "".join(self._open_text), None
+        part["text"] = "".join(self._open_text)
+        self._open_text = None
         yield self._item_event(f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
         yield self._item_event("content_part.done", content_index=0, part=part)
         yield self._item_event("output_item.done", item=self._items[-1])
@@ -162,7 +166,8 @@ def _nested(flat: Json) -> Json:
 
 def _messages(body: _Body) -> list[Json]:
     """All instructions become one leading system message, and an assistant's items in a row become one turn."""
-    system, turns = [body.instructions], list[Json]()
+    system = [body.instructions]
+    turns = list[Json]()
     for item in [_Item(content=body.input)] if isinstance(body.input, str) else body.input:
         if item.type == "message" and item.role in ("system", "developer"):
             system.append(text_of(item.content))

@@ -1,0 +1,180 @@
+"""Puts an engine together from model files. Private; importing it loads llama.cpp."""
+
+import logging
+import re
+import time
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from localspec.backend import devices, fit, trial
+from localspec.backend.context import Context
+from localspec.backend.header import Header, read_header
+from localspec.backend.model import Weights
+from localspec.backend.placement import Placement, layer_count
+from localspec.chat.prompter import Prompter
+from localspec.chat.template import CHATML, ChatTemplate
+from localspec.data.events import ModelInfo
+from localspec.data.options import LoadOptions
+from localspec.engine.engine import Engine
+from localspec.errors import InvalidInputError, ModelError
+from localspec.hub.discover import name_of
+from localspec.hub.pair import ModelFiles, model_files, token_difference
+from localspec.speculation import costs
+from localspec.speculation.planner import Planner
+from localspec.speculation.types import Feed
+from localspec.system import files
+from localspec.system.terminal import waiting
+
+log = logging.getLogger("localspec")
+
+# What a draft step costs beyond its share of the weights, for plans that may not use timings.
+_DRAFT_OVERHEAD = 0.05
+# At a template file's start, or after a tag at its end. After plain text they may be meant.
+_STRAY_BLANK_LINES = re.compile(r"\A\s*\n|(?<=[%}#]})[ \t]*\n\s*\Z")
+
+
+def load_engine(
+    options: LoadOptions, resources: ExitStack, models: ModelFiles | None = None, *, may_crash: bool = False
+) -> tuple[Engine, ModelInfo]:
+    """Closing `resources` frees whatever was loaded, also after a failure. `may_crash` is for a watched process."""
+    template_source = _read_template(options)
+    offered = fit.offered_devices(options)  # a worker that is down is reported before any download
+    models = models or model_files(options)
+    with waiting("Loading the model"):
+        return _load(options, resources, models, fit.Budget.measure(options, offered), template_source, may_crash)
+
+
+def _load(
+    options: LoadOptions,
+    resources: ExitStack,
+    models: ModelFiles,
+    budget: fit.Budget,
+    template_source: str | None,
+    may_crash: bool,
+) -> tuple[Engine, ModelInfo]:
+    header = read_header(models.target)
+    draft_header = read_header(models.draft) if models.draft else None
+    plan = fit.plan(options, budget, header, draft_header)
+    _warn_of_an_unused_gpu(options, budget)
+    threads = resources.enter_context(closing(devices.ThreadPool(options.threads or devices.default_threads())))
+
+    def load(header: Header, placement: Placement, size: int, cache_type: str = "f16") -> Context:
+        if not may_crash:
+            trial.check(header)
+        weights = resources.enter_context(closing(Weights(header, placement)))
+        return resources.enter_context(closing(Context(weights, size, threads, options.sequences, cache_type)))
+
+    target = load(header, plan.target, plan.context_size, options.cache_type)
+    draft = None
+    weights = target.weights
+    template = _template(weights, template_source, options)
+    if plan.context_size > weights.trained_context:
+        log.warning("The model was trained on %s tokens; past them its text may degrade.", weights.trained_context)
+    try:
+        draft = load(draft_header, plan.draft, plan.draft_context_size) if draft_header and plan.draft else None
+    except ModelError as error:
+        if options.draft != "auto":
+            raise
+        log.warning("The draft is left out. %s", error)
+    is_bridged = bool(draft and token_difference(header, draft.weights.header))
+    planner = Planner(_measure(target), _measure(draft) if draft else None)
+
+    def frozen_planner() -> Planner:
+        share = draft_header.weight_bytes / header.weight_bytes + _DRAFT_OVERHEAD if draft_header else 0
+        return Planner(planner.target.frozen(1), planner.model.frozen(share) if planner.model else None)
+
+    info = ModelInfo(
+        name=name_of(header.path),
+        path=header.path,
+        draft_path=draft.weights.path if draft else None,
+        lookup=options.lookup,
+        context_size=target.context_size,
+        threads=threads.size,
+        gpu=weights.placement.gpu,
+        kernel=weights.placement.isa,
+        fallbacks=tuple(target.left_to_llama_cpp()),
+        rounding_caveat=_rounding_caveat(target),
+        draft_name=name_of(draft.weights.path) if draft else None,
+        is_bridged=is_bridged,
+        layers=_layers(weights),
+        draft_layers=_layers(draft.weights) if draft else {},
+        estimated_bytes={"RAM": plan.ram, **plan.vram},
+    )
+    engine = Engine(
+        target=target,
+        tokenizer=weights.vocabulary,
+        prompter=Prompter(weights.vocabulary, template, target.context_size),
+        planner=planner,
+        frozen_planner=None if info.identical_to_plain else frozen_planner,
+        draft=draft,
+        draft_tokenizer=draft.weights.vocabulary if draft and is_bridged else None,
+        lookup=options.lookup,
+        parallel=options.parallel,
+        sequences=options.sequences,
+    )
+    return engine, info
+
+
+def _warn_of_an_unused_gpu(options: LoadOptions, budget: fit.Budget) -> None:
+    if options.gpu_layers != 0 and options.kernel in ("auto", "off") and (advice := devices.unused_gpu()):
+        log.warning("%s", advice)
+    elif options.gpu_layers and not budget.devices:
+        log.warning("--gpu-layers has no effect: this build of llama.cpp finds no GPU.")
+
+
+def _read_template(options: LoadOptions) -> str | None:
+    if options.chat_template is None:
+        return None
+    source = files.read_text(files.expand(options.chat_template))
+    if "messages" not in source:
+        raise InvalidInputError(f"{options.chat_template} never uses `messages`. Give a Jinja chat template.")
+    return _STRAY_BLANK_LINES.sub("", source)
+
+
+def _template(weights: Weights, source: str | None, options: LoadOptions) -> ChatTemplate:
+    if not source and not weights.chat_template:
+        log.warning("%s has no chat template, so chats use ChatML. --chat-template FILE sets one.", weights.path.name)
+    origin = str(options.chat_template or weights.path)
+    vocabulary = weights.vocabulary
+    return ChatTemplate(source or weights.chat_template or CHATML, origin, vocabulary.bos_text, vocabulary.eos_text)
+
+
+def _measure(context: Context) -> costs.CostCurve:
+    """Times one token. The evaluation before it repacks the weights or warms the GPU."""
+    for _ in range(2):
+        start = time.perf_counter()
+        context.evaluate([Feed(0, [0], 1)])
+        seconds = time.perf_counter() - start
+        context.rewind(0, ())
+    placement = context.weights.placement
+    slopes = costs.OUR_KERNELS if placement.isa else costs.GPU if placement.gpu else costs.STOCK_CPU
+    return costs.CostCurve(seconds, slopes, replays=context.weights.is_recurrent)
+
+
+def _layers(weights: Weights) -> dict[str, int]:
+    on_cpu = layer_count(weights.header) - weights.placement.gpu_layers
+    return ({"CPU": on_cpu} if on_cpu else {}) | {device.name: count for device, count in weights.placement.offload}
+
+
+def _rounding_caveat(target: Context) -> str | None:
+    placement = target.weights.placement
+    if not placement.isa:
+        return f"llama.cpp's kernels run ({placement.why_not_our_kernels})"
+    if placement.offload:
+        return "llama.cpp's kernels run attention and the offloaded layers"
+    if left := target.left_to_llama_cpp():
+        return f"llama.cpp's kernels run {left[0]}" + (f" and {len(left) - 1} more" if len(left) > 1 else "")
+    if target.weights.is_recurrent and not _ignores_the_batch(target):
+        return "llama.cpp's kernels run the recurrent layers"
+    return None
+
+
+def _ignores_the_batch(context: Context) -> bool:
+    """Recurrent layers stay llama.cpp's, and some kinds take another path for a batch than for one token."""
+    tokens = [token % context.vocabulary_size for token in range(300, 306)]
+    together = context.evaluate([Feed(0, tokens, 1)])[0].copy()
+    context.rewind(0, ())
+    apart = [context.evaluate([Feed(0, [token], 1)])[0].copy() for token in tokens][-1]
+    context.rewind(0, ())
+    return np.array_equal(together, apart)

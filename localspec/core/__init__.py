@@ -1,1 +1,0 @@
-"""Private. The round and its parts, on NumPy alone: no llama.cpp and no I/O."""

@@ -1,0 +1,4 @@
+"""Options, requests and results as plain, checked data, which can cross between processes.
+
+May import: errors.
+"""

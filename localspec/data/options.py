@@ -1,0 +1,131 @@
+"""The options for loading a model and for serving it, checked before anything is fetched."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from localspec.data.checks import invalid
+from localspec.data.declarations import UNCHECKED, Declared, Kind, integer, number, one_of, option
+
+INSTRUCTION_SETS = ("avx512", "avxvnni", "avx2", "neon")  # the likely fastest first
+KERNELS = ("auto", "off", *INSTRUCTION_SETS)
+CACHE_TYPES = ("f16", "q8_0")
+MAX_DEFAULT_CONTEXT = 8192
+MIN_CONTEXT = 16
+MAX_CONTEXT = 2**24
+MAX_THREADS = 512
+MAX_WORKERS = 8
+MAX_PARALLEL = 64
+
+PathOrName = str | os.PathLike[str]
+
+
+def _endpoints(rpc: str | Sequence[str]) -> list[str]:
+    listed = rpc.split(",") if isinstance(rpc, str) else rpc
+    return list(dict.fromkeys(filter(None, (str(endpoint).strip() for endpoint in listed))))
+
+
+def _is_endpoint(text: str) -> bool:
+    found = re.fullmatch(r"[\w.-]{1,253}:(\d{1,5})", text, re.ASCII)
+    return found is not None and 0 < int(found[1]) < 2**16
+
+
+def _checked_rpc(name: str, rpc: object) -> object:
+    if isinstance(rpc, Sequence) and len(_endpoints(rpc)) <= MAX_WORKERS and all(map(_is_endpoint, _endpoints(rpc))):
+        return rpc
+    raise invalid(name, f"up to {MAX_WORKERS} workers, each HOST:PORT with a name or an IPv4 address", rpc)
+
+
+_GIGABYTES = number(0, 100_000)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(Declared):
+    """The arguments of `localspec.load` that hold for every request."""
+
+    model: PathOrName | None = None
+    draft: PathOrName | None = option(
+        "auto",
+        UNCHECKED,
+        "The draft model. auto (default) takes the catalog's, or the best on disk.",
+        "auto|none|MODEL",
+        has_variable=True,
+    )
+    lookup: bool = option(True, Kind(UNCHECKED.check, bool), "Draft from text seen before. On by default.")
+    kernel: str = option(
+        "auto",
+        one_of(KERNELS),
+        "Our CPU kernels: avx512, avxvnni, avx2 or neon. A named one that cannot run is an error. off runs "
+        "llama.cpp's own.",
+        "auto|off|NAME",
+        has_variable=True,
+    )
+    threads: int | None = option(
+        None,
+        integer(1, MAX_THREADS),
+        f"Up to {MAX_THREADS}. Default: the physical cores that the process may use.",
+        "N",
+        has_variable=True,
+    )
+    ctx_size: int | None = option(
+        None,
+        integer(MIN_CONTEXT, MAX_CONTEXT),
+        f"Tokens of prompt and reply, from {MIN_CONTEXT}. Default: the trained context, at most "
+        f"{MAX_DEFAULT_CONTEXT:,}, or less to fit in memory.",
+        "N",
+        has_variable=True,
+    )
+    cache_type: str = option(
+        "f16",
+        one_of(CACHE_TYPES),
+        "The model's KV cache: f16 (default), or q8_0 for 53% of the memory at a little accuracy. It needs a head "
+        "size divisible by 32.",
+        has_variable=True,
+    )
+    gpu_layers: int | None = option(
+        None,
+        integer(-1),
+        "The last N layers go to the GPU, the output counting as one; -1 for all. Default: as many as fit.",
+        "N",
+        has_variable=True,
+    )
+    draft_gpu_layers: int | None = option(None, integer(-1), "The same for the draft.", "N", has_variable=True)
+    rpc: str | Sequence[str] = option(
+        (), Kind(_checked_rpc), "Spread the model over these workers too.", "HOST:PORT,...", has_variable=True
+    )
+    max_ram: float | None = option(
+        None, _GIGABYTES, "The RAM to plan for. Default: what is free.", "GB", has_variable=True
+    )
+    max_vram: float | None = option(None, _GIGABYTES, "The same for each GPU or worker.", "GB", has_variable=True)
+    chat_template: PathOrName | None = option(
+        None, UNCHECKED, "A Jinja template to use in place of the model's.", "FILE"
+    )
+    parallel: int = option(
+        1,
+        integer(1, MAX_PARALLEL),
+        f"Requests verified together, up to {MAX_PARALLEL}.",
+        "N",
+        has_flag=False,
+        has_variable=True,
+    )
+    spare_sequences: int = 0  # for conversations that are between turns
+
+    @property
+    def sequences(self) -> int:
+        return self.parallel + self.spare_sequences
+
+    @property
+    def workers(self) -> list[str]:
+        return _endpoints(self.rpc)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str
+    port: int
+    api_key: str | None
+    allowed_hosts: Sequence[str]
+    allowed_origins: Sequence[str]
+    idle_seconds: float | None
+    ping_seconds: float | None
