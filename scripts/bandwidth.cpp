@@ -15,7 +15,8 @@ uint64_t read_lines(const uint8_t *data, size_t bytes, size_t streams) {
     const size_t stream_bytes = bytes / streams - 9 * 64;
     uint64_t sum = 0;
     for (size_t at = 0; at < stream_bytes; at += 64)
-        for (size_t stream = 0; stream < streams; stream++) sum += data[stream * stream_bytes + at];
+        for (size_t stream = 0; stream < streams; stream++)
+            sum += data[stream * stream_bytes + at];
     return sum;
 }
 
@@ -29,9 +30,12 @@ int main(int, char **arguments) {
         const auto start = std::chrono::steady_clock::now();
         std::vector<std::thread> team;
         for (size_t t = 0; t < threads; t++)
-            team.emplace_back([=] { [[maybe_unused]] volatile uint64_t kept = read_lines(data + t * share, share, streams); });
-        for (std::thread &member : team) member.join();
-        best = std::max(best, threads * share / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+            team.emplace_back(
+                [=] { [[maybe_unused]] volatile uint64_t kept = read_lines(data + t * share, share, streams); });
+        for (std::thread &member : team)
+            member.join();
+        best = std::max(
+            best, threads * share / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     }
     std::printf("%f\n", best);
 }

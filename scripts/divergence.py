@@ -8,6 +8,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,10 +16,13 @@ import numpy as np
 from tqdm import tqdm
 
 import localspec
+from localspec.api.loading import load_model
+from localspec.contracts.backend import Chunk, Logits
+from localspec.data.options import LoadOptions
+from localspec.engine.engine import Engine
 from localspec.hub import catalog
 from localspec.hub.convert import convert
 from localspec.hub.pull import cached_checkpoint
-from localspec.speculation.types import Feed, Logits
 
 TEXT_TOKENS = 512
 STEP = 32
@@ -26,22 +30,25 @@ STEP = 32
 TOPICS = ("execmodel", "objects", "import", "exceptions", "comparisons", "calls", "strings", "debugger")
 
 
-def log_probabilities(model: localspec.Model, texts: int) -> Iterator[Logits]:
+def log_probabilities(engine: Engine, texts: int) -> Iterator[Logits]:
     """At every position of each text, a step at a time."""
-    target = model._engine.target
+    target = engine.target
     for topic in TOPICS[:texts]:
-        tokens = model._engine.prompter.tokenize(topics[topic][: 16 * TEXT_TOKENS])[:TEXT_TOKENS]
+        tokens = engine.prompter.tokenize(topics[topic][: 16 * TEXT_TOKENS])[:TEXT_TOKENS]
         target.rewind(0, ())
         for first in range(0, len(tokens), STEP):
             step = tokens[first : first + STEP]
-            (logits,) = target.evaluate([Feed(0, step, len(step))])
+            ((logits, _),) = target.forward([Chunk(0, step, len(step))])
             logits = logits - logits.max(axis=1, keepdims=True)
             yield logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
 
 
 def measure(entry: catalog.Entry, texts: int, folder: Path) -> dict[str, float]:
-    def load(model: str | Path, kernel: str) -> localspec.Model:
-        return localspec.load(model, draft=None, kernel=kernel, gpu_layers=0, ctx_size=TEXT_TOKENS)
+    @contextmanager
+    def load(model: str | Path, kernel: str) -> Iterator[Engine]:
+        options = LoadOptions(model=model, draft=None, kernel=kernel, gpu_layers=0, ctx_size=TEXT_TOKENS)
+        with ExitStack() as resources:
+            yield load_model(options, resources).engine
 
     convert(cached_checkpoint(entry.source), folder / "bf16.gguf", "BF16", entry.name)
     totals = np.zeros(2)
@@ -51,8 +58,8 @@ def measure(entry: catalog.Entry, texts: int, folder: Path) -> dict[str, float]:
         load(entry.name, "off") as stock,
         load(entry.name, "auto") as ours,
     ):
-        if not ours.info.kernel:
-            sys.exit(f"There is nothing to compare: {ours.info.rounding_caveat}.")
+        if not ours.target.session:
+            sys.exit("There is nothing to compare: our kernels do not run here. `localspec doctor` says why.")
         steps = zip(*(log_probabilities(model, texts) for model in (original, stock, ours)), strict=True)
         for truth, *others in tqdm(steps, total=texts * TEXT_TOKENS // STEP, disable=None):
             totals += [(np.exp(truth) * (truth - other)).sum(dtype=np.float64) for other in others]

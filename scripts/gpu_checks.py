@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from localspec.api.loading import load_engine
+from localspec.api.loading import load_model
 from localspec.backend import devices, fit
 from localspec.backend.native import llama
 from localspec.data.events import ModelInfo
@@ -45,7 +45,7 @@ def check(options: LoadOptions, tokens: int) -> tuple[ModelInfo, list[Result]]:
     allocated.clear()
     offered = fit.offered_devices(options)
     with ExitStack() as resources:
-        engine, info = load_engine(options, resources)
+        engine, info, _ = load_model(options, resources)
         results = [(bool(info.gpu), f"layers: {dict(info.layers)}; the draft's: {dict(info.draft_layers)}")]
         if info.gpu and info.kernel:
             matrices = engine.target.matrices_on_our_kernels()

@@ -1,6 +1,6 @@
 """Times what each part of drafting adds, and the cases where it could lose, and prints Markdown tables.
 
-Every set-up is a loaded model of its own. They take turns round by round, so that a change in the machine's load
+Every set-up is a loaded model of its own. They take turns step by step, so that a change in the machine's load
 reaches them all alike. Run it with the checkout's Python: .venv/bin/python scripts/time_drafting.py parts worst
 """
 
@@ -18,48 +18,53 @@ from unittest import mock
 import random_model
 
 import localspec
+from localspec.api.loading import load_model
 from localspec.backend import devices
 from localspec.backend.native import llama
-from localspec.data.request import Request
-from localspec.drafters import correction
-from localspec.drafters.lookup import Lookup
+from localspec.data.declarations import options_of
+from localspec.data.options import LoadOptions
+from localspec.data.request import Request, Settings
+from localspec.drafters.lookup import LookupDrafter
+from localspec.drafters.model import ModelDrafter
+from localspec.engine.engine import Output
 from localspec.measure.prompts import Prompt, built_in, read_prompts
 
-# For `load`, with "hides_logits" to keep the target's from lookup, and "alternatives" and "corrects" to turn those off.
+# For `load`, with "hides_logits" to keep the target's from lookup, and "siblings" and "corrects" to turn those off.
 Options = Mapping[str, Any]
 PLAIN: Options = {"draft": None, "draft_tokens": 0}
 
 
 class SetUp:
     def __init__(self, options: Options, resources: ExitStack) -> None:
-        options = dict(options)
-        self._hides_logits = options.pop("hides_logits", False)
-        self._corrects = options.pop("corrects", True)
-        has_alternatives = options.pop("alternatives", True)
-        self._model = resources.enter_context(localspec.load(**options))
-        self._model._engine.target.most_alternatives *= has_alternatives
+        rest = dict(options)
+        loading = {name: rest.pop(name) for name in ("model", *options_of(LoadOptions)) if name in rest}
+        self._engine = load_model(LoadOptions(**loading), resources).engine
+        self._engine.target.max_branches *= rest.pop("siblings", True)
+        uses_logits = not rest.pop("hides_logits", False)
+        corrects = rest.pop("corrects", True)
+        for drafter in self._engine.drafters:
+            if isinstance(drafter, LookupDrafter):
+                drafter.uses_logits = uses_logits
+            elif isinstance(drafter, ModelDrafter):
+                drafter.correction_weight *= corrects
+        self._settings = Settings(**rest)
         self.totals: Counter[str] = Counter()
         self.replies: list[tuple[int, ...]] = []
 
     def start(self, prompt: Prompt) -> None:
-        self.ticket = self._model._engine.submit(Request(prompt.messages, self._model._defaults))
-        while not self.ticket.started or len(self.ticket.tokens) == len(self.ticket.prepared.tokens):
-            self._model._engine.step()
-        self._note_any_reply()
+        self.request = self._engine.prepare(Request(prompt.messages, self._settings))
+        self._engine.submit(self.request)
+        while len(self.request.tokens) == self.request.prompt_length:
+            self._note_any_reply(self._engine.step())
 
     @property
     def is_busy(self) -> bool:
-        return self._model._engine.busy
+        return self._engine.is_busy
 
     def step(self) -> None:
-        with ExitStack() as patches:
-            if self._hides_logits:
-                patches.enter_context(mock.patch.object(Lookup, "_gap", lambda *_: 9))
-            if not self._corrects:
-                patches.enter_context(mock.patch.object(correction, "_WEIGHT", 0))
-            patches.enter_context(mock.patch.object(llama, "llama_decode", self._timed("inside", llama.llama_decode)))
-            self._timed("all", self._model._engine.step)()
-        self._note_any_reply()
+        with mock.patch.object(llama, "llama_decode", self._timed("inside", llama.llama_decode)):
+            outputs = self._timed("all", self._engine.step)()
+        self._note_any_reply(outputs)
 
     def _timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*arguments: Any) -> Any:
@@ -70,10 +75,11 @@ class SetUp:
 
         return timed
 
-    def _note_any_reply(self) -> None:
-        if self.ticket.error:
-            raise self.ticket.error
-        if self.ticket.events and (reply := self.ticket.events[-1].reply):
+    def _note_any_reply(self, outputs: list[Output]) -> None:
+        (output,) = outputs
+        if output.error:
+            raise output.error
+        if output.events and (reply := output.events[-1].reply):
             self.totals.update(
                 tokens=len(reply.tokens) - 1, drafted=reply.timings.drafted, accepted=reply.timings.accepted
             )
@@ -89,7 +95,7 @@ def compare(title: str, set_ups: Mapping[str, Options], shared: Options, prompts
             for set_up in running.values():
                 set_up.start(prompt)
             while busy := [set_up for set_up in running.values() if set_up.is_busy]:
-                min(busy, key=lambda set_up: len(set_up.ticket.tokens)).step()
+                min(busy, key=lambda set_up: len(set_up.request.tokens)).step()
     print(f"\n| {title} | Tokens/s | Over plain | Accepted | Outside llama.cpp | Same text |\n{'|---' * 6}|")
     speeds = [1e9 * set_up.totals["tokens"] / max(set_up.totals["all"], 1) for set_up in running.values()]
     baseline = next(iter(running.values())).replies
@@ -110,10 +116,10 @@ def parts(options: argparse.Namespace, _: Path) -> dict[str, dict[str, Options]]
         "+ earlier replies": {"draft": None, **no_logits},
         "+ the target's logits choose among matches": {"draft": None},
         "+ the draft model: everything": draft,
-        "Everything but second choices": {**draft, "alternatives": False},
+        "Everything but siblings": {**draft, "siblings": False},
         "Everything but correcting the draft's logits": {**draft, "corrects": False},
         "Everything but lookup": {**draft, "lookup": False},
-        "Everything but the planner: 3 guesses a round": {**draft, "draft_tokens": 3},
+        "Everything but the planner: 3 draft tokens": {**draft, "draft_tokens": 3},
     }
     return {"Set-up": set_ups | {f"Everything, with {name}": {"draft": name} for name in options.other_draft}}
 
@@ -141,7 +147,7 @@ def vocabulary(_: argparse.Namespace, folder: Path) -> dict[str, dict[str, Optio
     )
     shared = {"model": target, "temperature": 0.8, "max_tokens": 16}
     forced = {**shared, "draft": draft, "draft_tokens": 3}
-    return {"151,936 tokens": {"Plain decoding": {**PLAIN, **shared}, "3 guesses a round": forced}}
+    return {"151,936 tokens": {"Plain decoding": {**PLAIN, **shared}, "3 draft tokens": forced}}
 
 
 def main() -> None:

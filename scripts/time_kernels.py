@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -20,11 +20,13 @@ import numpy as np
 import random_model
 
 import localspec
+from localspec.api.loading import load_model
 from localspec.backend import devices
 from localspec.backend.context import Context
 from localspec.backend.native import llama
 from localspec.backend.placement import kernel_library
-from localspec.speculation.types import Feed
+from localspec.contracts.backend import Chunk
+from localspec.data.options import LoadOptions
 
 SHALLOW = 256
 DEEP = 4096
@@ -38,11 +40,12 @@ TYPE_SHAPE = random_model.SHAPES["llama-3.1-8b"]._replace(layers=2, vocabulary=5
 def both(model: str | Path, size: int, options: argparse.Namespace) -> Iterator[list[Context]]:
     """Ours, then stock."""
     shared = {"draft": None, "gpu_layers": 0, "ctx_size": size, "threads": options.threads}
-    with localspec.load(model, kernel=options.kernel, **shared) as ours:
+    with ExitStack() as resources:
+        ours = load_model(LoadOptions(model=model, kernel=options.kernel, **shared), resources)
         if not ours.info.kernel:
             sys.exit(f"There is nothing to compare: {ours.info.rounding_caveat}.")
-        with localspec.load(model, kernel="off", **shared) as stock:
-            yield [ours._engine.target, stock._engine.target]
+        stock = load_model(LoadOptions(model=model, kernel="off", **shared), resources)
+        yield [ours.engine.target, stock.engine.target]
 
 
 def seconds(context: Context, width: int, depth: int) -> float:
@@ -51,7 +54,7 @@ def seconds(context: Context, width: int, depth: int) -> float:
     tokens = np.random.default_rng(0).integers(3, 259, width).tolist()
     start = time.perf_counter()
     for first in range(0, width, context.batch_size):
-        context.evaluate([Feed(0, tokens[first : first + context.batch_size], width if width <= 16 else 1)])
+        context.forward([Chunk(0, tokens[first : first + context.batch_size], width if width <= 16 else 1)])
     return time.perf_counter() - start
 
 

@@ -6,6 +6,7 @@ import pytest
 import localspec
 from localspec import ContextOverflowError, InvalidInputError, LocalspecError
 from tests.support.contexts import needs_kernels
+from tests.support.engines import engine_of
 from tests.support.tiny_models import write_model
 
 
@@ -29,7 +30,7 @@ def test_a_dropped_stream_stops_its_work(model):
     stream.close()
     model.stream("never read", max_tokens=None)
     assert model.chat("hi", max_tokens=1).usage.completion_tokens == 1
-    assert not model._engine.busy
+    assert not engine_of(model).is_busy
 
 
 def test_overlapping_requests_equal_their_solo_runs(model):
@@ -102,13 +103,15 @@ def test_the_context_defaults_to_the_trained_one_up_to_a_limit(tmp_path, trained
 def test_a_template_file_overrides_the_models(tiny, tmp_path, encoding):
     (tmp_path / "t.jinja").write_text("\né\n{{ messages[0].content }}\n\n  \n", encoding, newline="\r\n")
     with localspec.load(tiny, chat_template=tmp_path / "t.jinja") as loaded:
-        assert loaded._engine.prompter.template.render([{"role": "user", "content": "hi"}]) == "é\nhi"
+        assert engine_of(loaded).prompter.template.render([{"role": "user", "content": "hi"}]) == "é\nhi"
 
 
 def test_a_model_with_no_template_uses_chatml_and_says_so(tmp_path, caplog):
     with caplog.at_level(logging.WARNING), localspec.load(write_model(tmp_path / "m.gguf", template=None)) as loaded:
-        assert loaded._engine.prompter.template.render([{"role": "user", "content": "hi"}]).startswith(
-            "<|im_start|>user"
+        assert (
+            engine_of(loaded)
+            .prompter.template.render([{"role": "user", "content": "hi"}])
+            .startswith("<|im_start|>user")
         )
     assert "has no chat template" in caplog.text
 

@@ -1,9 +1,12 @@
 """Real models, through the whole engine, on our kernels."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from tests.conftest import ROOT
 from tests.support.contexts import needs_kernels
+from tests.support.engines import engine_of, record_batches
 from tests.support.fakes import FLAT, steady_planner
 
 pytestmark = needs_kernels
@@ -27,24 +30,19 @@ def test_every_draft_length_gives_the_plain_text(real_pair, prompt, sampling):
 
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.9, "seed": 11}], ids=["greedy", "seeded"])
-def test_alternatives_give_the_plain_text(real_pair, sampling, monkeypatch):
-    engine = real_pair._engine
-    lengths = []
+def test_siblings_give_the_plain_text_and_need_no_second_pass(real_pair, sampling, monkeypatch):
+    engine = engine_of(real_pair)
     plain = real_pair.chat(PROMPTS["short"], draft_tokens=0, max_tokens=96, **sampling)
     monkeypatch.setattr(engine, "planner", steady_planner(FLAT))
-    evaluate = engine.target.evaluate
-
-    def watched(feeds):
-        lengths.extend((len(feed.tokens) - feed.guessed, len(feed.alternatives)) for feed in feeds)
-        return evaluate(feeds)
-
-    monkeypatch.setattr(engine.target, "evaluate", watched)
+    monkeypatch.setattr(engine.target, "commit", Mock(wraps=engine.target.commit))
+    batches = record_batches(engine.target, monkeypatch)
     assert real_pair.chat(PROMPTS["short"], max_tokens=96, **sampling).text == plain.text
-    read_again = sum(committed == 2 for committed, _ in lengths[1:])
-    assert 0 < read_again < sum(sent for _, sent in lengths)
+    paths = [call.args[1] for call in engine.target.commit.call_args_list]
+    assert any(path != list(range(len(path))) for path in paths)
+    assert {len(chunk.tokens) for (chunk,) in batches} == {1}
 
 
-def test_a_second_turn_reads_only_what_is_new_and_equals_a_fresh_run(real_pair):
+def test_a_second_turn_prefills_only_what_is_new_and_equals_a_fresh_run(real_pair):
     messages = [{"role": "user", "content": "Name three rivers."}]
     first = real_pair.chat(messages, max_tokens=30)
     messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "And one more?"}]

@@ -5,7 +5,6 @@ A model that drafts for itself has every draft accepted, which puts ends, stops 
 
 import json
 from collections import Counter
-from functools import partial
 
 import jsonschema
 import numpy as np
@@ -16,6 +15,7 @@ from localspec.data.messages import as_messages
 from localspec.data.options import LoadOptions
 from localspec.data.request import Request, Settings
 from tests.support.contexts import all_logits, needs_kernels, open_context
+from tests.support.engines import draft_model_of, engine_of, record_batches
 from tests.support.tiny_models import BOS, TEMPLATE, write_model
 
 pytestmark = needs_kernels
@@ -61,26 +61,37 @@ def test_01_greedy_text_equals_plain(tmp_path, tiny_draft, weights):
             assert is_mixed(*(like_plain(model.complete, prompt, length, max_tokens=20) for prompt in PROMPTS))
 
 
-def test_01_on_stock_kernels_text_forks_only_where_rounding_can_decide(smol_135m):
+# Rounding between batch widths moves this model's logits by a few tenths. A wrong cache moves them by several units.
+MAX_MARGIN = 0.75
+
+
+def worst_margin(model, path):
+    """How far below the best the model rates any drafted reply's token, when it runs one token at a time."""
+    margins = []
+    with open_context(path, "off") as context:
+        for number, length in enumerate([1, 4, 8] * 7):
+            prompt = f"Story {number}. Once upon a time"
+            start = engine_of(model).prompter.tokenize(prompt)
+            reply = written_tokens(model, prompt, draft_tokens=length, max_tokens=24)
+            logits = all_logits(context, start + reply[:-1], 1)[len(start) - 1 :]
+            margins.append((logits.max(1) - logits[np.arange(len(reply)), reply]).max())
+    return max(margins)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_01_on_stock_kernels_text_forks_only_where_rounding_can_decide(smol_135m, monkeypatch, is_faulty):
     with load(smol_135m, smol_135m, kernel="off", ctx_size=256, lookup=False) as model:
         assert not model.info.identical_to_plain
-        engine = model._engine
-        runs = []
-        for number in range(20):
-            prompt = f"Story {number}. Once upon a time"
-            texts = [written_tokens(model, prompt, draft_tokens=length, max_tokens=24) for length in (0, 1, 4, 8)]
-            runs.append((engine.prompter.tokenize(prompt), *texts))
-    with open_context(smol_135m, "off") as context:
-        drift = 0
-        margins = [0]
-        for prompt, plain, *drafted in runs:
-            logits = all_logits(context, prompt + plain, 1)
-            drift = max(drift, *(np.abs(all_logits(context, prompt + plain, w) - logits).max() for w in (2, 5, 9)))
-            for other in drafted:
-                if forks := [at for at, (a, b) in enumerate(zip(plain, other, strict=False)) if a != b]:
-                    row = logits[len(prompt) + forks[0] - 1]
-                    margins.append(abs(row[plain[forks[0]]] - row[other[forks[0]]]))
-    assert max(margins) <= 2 * drift  # each of the two logits can move that far
+        target = engine_of(model).target
+        forward = target.forward
+
+        def with_one_wrong_cell(chunks):
+            (chunk,) = chunks
+            return forward([chunk._replace(draft=[*chunk.draft[:-1], 300])] if len(chunk.draft) == 4 else chunks)
+
+        if is_faulty:
+            monkeypatch.setattr(target, "forward", with_one_wrong_cell)
+        assert (worst_margin(model, smol_135m) > MAX_MARGIN) == is_faulty
 
 
 def written_tokens(model, prompt, **options):
@@ -100,15 +111,12 @@ def test_02_frequencies_match_plain(pair, accept):
         assert chi_squared < cells + 5 * (2 * cells) ** 0.5
 
 
-def test_03_drafting_from_a_poor_match_all_but_stops(tiny, tmp_path):
+def test_03_drafting_from_a_poor_match_all_but_stops(tiny, tmp_path, monkeypatch):
     with load(tiny, write_model(tmp_path / "stranger.gguf", seed=5)) as model:
-        draft = model._engine.draft
-        steps = []
-        evaluate = draft.evaluate
-        draft.evaluate = lambda feeds: steps.append(1) or evaluate(feeds)
+        passes = record_batches(draft_model_of(engine_of(model)).cache, monkeypatch)
         reply = model.complete("ab", temperature=1.5, seed=1, max_tokens=600)
     assert reply.usage.completion_tokens == 600
-    assert len(steps) < 60
+    assert len(passes) < 60
 
 
 def test_04_a_named_draft_is_used_or_refused_with_a_reason(smol_360m, smol_135m, tmp_path):
@@ -188,8 +196,8 @@ def test_10_the_draft_has_the_shorter_context(tiny, tmp_path, capfd):
 @pytest.mark.parametrize("name", ["repeat_penalty", "presence_penalty", "frequency_penalty", "logit_bias"])
 def test_11_penalties_and_bias_count_only_what_was_sent(real_pair, name, monkeypatch):
     # What earlier tests taught the planner would decide whether the draft model is asked at all.
-    engine = real_pair._engine
-    monkeypatch.setattr(engine, "planner", engine.with_fresh_planner().planner)
+    engine = engine_of(real_pair)
+    monkeypatch.setattr(engine, "planner", engine.variant().planner)
     prompt = "the cat " * 12 + "the"
     (cat, end) = engine.prompter.tokenize(" cat<|im_end|>")
     endless = {"logit_bias": {end: -100}}
@@ -231,14 +239,14 @@ def test_15_a_character_split_between_tokens_streams_whole(smol_135m, tmp_path):
 def test_16_one_bos(tmp_path, start):
     with load(write_model(tmp_path / "m.gguf", template=start + TEMPLATE), None) as model:
         for prompt in as_messages("hi"), "hi", "<s>hi":
-            tokens = model._engine.prompter.tokens(Request(prompt, Settings()))
+            tokens = engine_of(model).prompter.tokens(Request(prompt, Settings()))
             assert tokens[0] == BOS
             assert tokens.count(BOS) == 1
 
 
 def test_16_no_bos_for_a_model_that_uses_none(tmp_path):
     with load(write_model(tmp_path / "m.gguf", add_bos=False), None) as model:
-        assert BOS not in model._engine.prompter.tokens(Request(as_messages("hi"), Settings()))
+        assert BOS not in engine_of(model).prompter.tokens(Request(as_messages("hi"), Settings()))
 
 
 ARCHITECTURES = {
@@ -257,21 +265,26 @@ def test_19_20_every_kind_of_cache_rewinds_as_target_and_as_draft(tmp_path, kind
         assert model.info.identical_to_plain or kind == "hybrid with a window"
         for prompt in "ab " * 100, "ab " * 100 + "and a second chat", "another":
             assert is_mixed(like_plain(model.chat, prompt, 4, max_tokens=120))
-    # A draft whose own state went wrong would stop agreeing with itself. Planted wrong guesses force it back.
+    # A draft whose own state went wrong would stop agreeing with itself. Planted wrong draft tokens force it back.
     with load(target, target, lookup=False) as model:
         plain = model.complete("ab", max_tokens=150, draft_tokens=0)
-        guess = model._engine._model.guess
-        guesses = []
+        drafter = draft_model_of(engine_of(model))
+        propose = drafter.propose
+        checks = []
 
-        def sometimes_wrong(job, ahead, *rest):
-            guesses.append(guess(job, ahead, *rest))
-            at = len(job.tokens) - plain.usage.prompt_tokens
-            if tuple(ahead) == plain.tokens[at : at + len(ahead)]:
-                assert guesses[-1].token == plain.tokens[at + len(ahead)]
-            return guesses[-1]._replace(token=3) if len(guesses) % 7 == 3 else guesses[-1]
+        def sometimes_wrong(tips):
+            (tip,) = tips
+            ((candidate,),) = proposals = propose(tips)
+            at = len(tip.request.tokens) - plain.usage.prompt_tokens
+            if tuple(tip.path) == plain.tokens[at : at + len(tip.path)]:
+                checks.append(candidate.token == plain.tokens[at + len(tip.path)])
+                candidate.token = 3 if len(checks) % 7 == 3 else candidate.token
+            return proposals
 
-        model._engine._model.guess = sometimes_wrong
+        drafter.propose = sometimes_wrong
         assert model.complete("ab", max_tokens=150, draft_tokens=4).tokens == plain.tokens
+        assert len(checks) > 50
+        assert all(checks)
 
 
 @pytest.mark.parametrize("architecture", ["mamba", "lfm2"])
@@ -295,43 +308,33 @@ def test_12_a_schema_holds_whatever_is_drafted(real_pair):
     assert sum(event.source == "grammar" for event in events) >= 8
 
 
-def test_23_a_second_turn_reads_only_what_is_new_even_after_other_requests(tmp_path):
+def test_23_a_second_turn_prefills_only_what_is_new_even_after_other_requests(tmp_path, monkeypatch):
     target, draft = (write_model(tmp_path / f"{noise}.gguf", noise=noise, context=8192) for noise in (0, 0.15))
     options = LoadOptions(model=target, draft=draft, gpu_layers=0, parallel=4, spare_sequences=2, lookup=False)
     with localspec.Model(
         options, Settings(temperature=0, max_tokens=20, draft_tokens=2, grammar="root ::= [c-z]+")
     ) as model:
         messages = [{"role": "user", "content": "xyzw" * 1000}]
-        model.chat(messages, max_tokens=50)  # enough rounds for the draft to read it all
+        model.chat(messages, max_tokens=50)  # enough steps for the draft model's prefill
         first = model.chat(messages)
         for number in range(9):
             model.chat(f"{number}: give this chat a title. " + "xyzw" * 250)
-        read = Counter()
-        for name in "target", "draft":
-            backend = getattr(model._engine, name)
-            backend.evaluate = partial(counted, read, name, backend.evaluate)
+        engine = engine_of(model)
+        passes = [record_batches(backend, monkeypatch) for backend in (engine.target, draft_model_of(engine).cache)]
         messages += [{"role": "assistant", "content": first.text}, {"role": "user", "content": "more"}]
         assert model.chat(messages, max_tokens=4).usage.cached_tokens >= first.usage.prompt_tokens > 4000
-        assert 0 < read["target"] < 60
-        assert 0 < read["draft"] < 60
-
-
-def counted(read, name, evaluate, feeds):
-    read[name] += sum(len(feed.tokens) for feed in feeds)
-    return evaluate(feeds)
+        for batches in passes:
+            assert 0 < sum(chunk.width for chunks in batches for chunk in chunks) < 60
 
 
 @pytest.mark.parametrize("kind", ["plain", *ARCHITECTURES][:-1])
-def test_17_overlapping_requests_share_batches_and_a_full_cache_and_equal_their_solo_runs(tmp_path, kind):
+def test_17_overlapping_requests_share_batches_and_a_full_cache_and_equal_their_solo_runs(tmp_path, kind, monkeypatch):
     models = [write_model(tmp_path / f"{n}.gguf", noise=n, **ARCHITECTURES.get(kind, {})) for n in (0, 0.1)]
     requests = [("ab " * 30 + "x" * 9 * at, {"seed": at, "draft_tokens": at % 4, "max_tokens": 150}) for at in range(7)]
     with load(*models, temperature=1, ctx_size=512) as model:
         solo = [model.chat(prompt, **options).tokens for prompt, options in requests]
     with load(*models, temperature=1, ctx_size=512, parallel=4) as model:
-        target = model._engine.target
-        sizes = set()
-        evaluate = target.evaluate
-        target.evaluate = lambda feeds: sizes.add(len(feeds)) or evaluate(feeds)
+        batches = record_batches(engine_of(model).target, monkeypatch)
         streams = [model.stream(prompt, **options) for prompt, options in requests]
         assert [list(stream)[-1].reply.tokens for stream in streams] == solo
-        assert max(sizes) >= 3
+        assert max(map(len, batches)) >= 3

@@ -19,6 +19,7 @@ from localspec.drafters.lookup import History, Lookup
 from localspec.measure.prompts import read_prompts
 from localspec.server.protocols import anthropic, ollama, openai, openai_completions, responses
 from tests.support.contexts import open_context
+from tests.support.engines import engine_of
 from tests.support.fakes import FakeBackend, fake_engine, run
 from tests.support.tiny_models import write_model
 
@@ -62,7 +63,7 @@ def looking_up(size):
         tokens = [at % 89 for at in range(10 * size)]
         for at in range(size):
             tokens.append(at % 83)
-            lookup.guess(tokens, [])
+            lookup.candidate(tokens, [])
 
     return work
 
@@ -149,7 +150,7 @@ def test_brackets_and_commas_inside_strings_do_not_count():
 
 
 def test_a_long_conversation_is_tokenized_in_parts_with_the_same_tokens(model):
-    vocabulary = model._engine.tokenizer
+    vocabulary = engine_of(model).tokenizer
     text = " a b</s> ab\n" * 1000
     assert len(vocabulary._parts(text)) > 5
     assert vocabulary.tokenize(text, is_prompt=False) == vocabulary._tokenize(text)

@@ -1,4 +1,4 @@
 """`load` and `Model`, and the loader that puts an engine together from model files.
 
-May import: backend, chat, contracts, data, drafters, engine, hub, speculation, system, errors.
+May import: backend, chat, contracts, data, drafters, engine, errors, hub, speculation, system.
 """

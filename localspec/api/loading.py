@@ -1,9 +1,11 @@
-"""Puts an engine together from model files. Private; importing it loads llama.cpp."""
+"""Puts an engine together from model files. Importing it loads llama.cpp."""
 
 import logging
 import re
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,15 +16,20 @@ from localspec.backend.model import Weights
 from localspec.backend.placement import Placement, layer_count
 from localspec.chat.prompter import Prompter
 from localspec.chat.template import CHATML, ChatTemplate
+from localspec.contracts.backend import Chunk
 from localspec.data.events import ModelInfo
 from localspec.data.options import LoadOptions
+from localspec.drafters.bridge import BridgedDrafter
+from localspec.drafters.grammar import GrammarDrafter
+from localspec.drafters.lookup import LookupDrafter
+from localspec.drafters.model import ModelDrafter
 from localspec.engine.engine import Engine
 from localspec.errors import InvalidInputError, ModelError
 from localspec.hub.discover import name_of
 from localspec.hub.pair import ModelFiles, model_files, token_difference
 from localspec.speculation import costs
+from localspec.speculation.drafter import Drafter
 from localspec.speculation.planner import Planner
-from localspec.speculation.types import Feed
 from localspec.system import files
 from localspec.system.terminal import waiting
 
@@ -34,9 +41,19 @@ _DRAFT_OVERHEAD = 0.05
 _STRAY_BLANK_LINES = re.compile(r"\A\s*\n|(?<=[%}#]})[ \t]*\n\s*\Z")
 
 
-def load_engine(
+class LoadedModel(NamedTuple):
+    engine: Engine
+    info: ModelInfo
+    weights: Sequence[Weights]
+
+    def check_files(self) -> None:
+        for each in self.weights:
+            each.check_unchanged()
+
+
+def load_model(
     options: LoadOptions, resources: ExitStack, models: ModelFiles | None = None, *, may_crash: bool = False
-) -> tuple[Engine, ModelInfo]:
+) -> LoadedModel:
     """Closing `resources` frees whatever was loaded, also after a failure. `may_crash` is for a watched process."""
     template_source = _read_template(options)
     offered = fit.offered_devices(options)  # a worker that is down is reported before any download
@@ -52,7 +69,7 @@ def _load(
     budget: fit.Budget,
     template_source: str | None,
     may_crash: bool,
-) -> tuple[Engine, ModelInfo]:
+) -> LoadedModel:
     header = read_header(models.target)
     draft_header = read_header(models.draft) if models.draft else None
     plan = fit.plan(options, budget, header, draft_header)
@@ -61,7 +78,7 @@ def _load(
 
     def load(header: Header, placement: Placement, size: int, cache_type: str = "f16") -> Context:
         if not may_crash:
-            trial.check(header)
+            trial.check(header, cache_type)
         weights = resources.enter_context(closing(Weights(header, placement)))
         return resources.enter_context(closing(Context(weights, size, threads, options.sequences, cache_type)))
 
@@ -107,13 +124,25 @@ def _load(
         prompter=Prompter(weights.vocabulary, template, target.context_size),
         planner=planner,
         frozen_planner=None if info.identical_to_plain else frozen_planner,
-        draft=draft,
-        draft_tokenizer=draft.weights.vocabulary if draft and is_bridged else None,
-        lookup=options.lookup,
+        drafters=_drafters(options, target, draft, is_bridged),
         parallel=options.parallel,
         sequences=options.sequences,
     )
-    return engine, info
+    return LoadedModel(engine, info, [context.weights for context in (target, draft) if context])
+
+
+def _drafters(options: LoadOptions, target: Context, draft: Context | None, is_bridged: bool) -> list[Drafter[Any]]:
+    """The cheapest first."""
+    tokenizer = target.weights.vocabulary
+    drafters: list[Drafter[Any]] = [
+        GrammarDrafter(),
+        LookupDrafter(tokenizer, target.context_size, uses_text=options.lookup),
+    ]
+    if draft and is_bridged:
+        drafters.append(BridgedDrafter(draft, draft.weights.vocabulary, tokenizer))
+    elif draft:
+        drafters.append(ModelDrafter(draft, target.vocabulary_size))
+    return drafters
 
 
 def _warn_of_an_unused_gpu(options: LoadOptions, budget: fit.Budget) -> None:
@@ -141,10 +170,10 @@ def _template(weights: Weights, source: str | None, options: LoadOptions) -> Cha
 
 
 def _measure(context: Context) -> costs.CostCurve:
-    """Times one token. The evaluation before it repacks the weights or warms the GPU."""
+    """Times one token. The pass before it repacks the weights or warms the GPU."""
     for _ in range(2):
         start = time.perf_counter()
-        context.evaluate([Feed(0, [0], 1)])
+        context.forward([Chunk(0, [0], 1)])
         seconds = time.perf_counter() - start
         context.rewind(0, ())
     placement = context.weights.placement
@@ -173,8 +202,8 @@ def _rounding_caveat(target: Context) -> str | None:
 def _ignores_the_batch(context: Context) -> bool:
     """Recurrent layers stay llama.cpp's, and some kinds take another path for a batch than for one token."""
     tokens = [token % context.vocabulary_size for token in range(300, 306)]
-    together = context.evaluate([Feed(0, tokens, 1)])[0].copy()
+    together = context.forward([Chunk(0, tokens, 1)])[0].logits.copy()
     context.rewind(0, ())
-    apart = [context.evaluate([Feed(0, [token], 1)])[0].copy() for token in tokens][-1]
+    apart = [context.forward([Chunk(0, [token], 1)])[0].logits.copy() for token in tokens][-1]
     context.rewind(0, ())
     return np.array_equal(together, apart)

@@ -5,12 +5,12 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from localspec.backend.native import llama
+from localspec.contracts.backend import Chunk
 from localspec.data.request import MAX_DRAFT_TOKENS
-from localspec.speculation.types import Feed
 
 # Only the recurrent part: a hybrid's attention cache is trimmed as usual.
 _FLAGS = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
-# Reading accepted guesses again never takes a longer feed than this, so a longer one is a prompt's.
+# Replaying an accepted draft never takes a longer chunk than this, so a longer one is a prompt's.
 _MAX_REPLAY = MAX_DRAFT_TOKENS + 2
 
 
@@ -23,25 +23,25 @@ class Checkpoints:
     """Two for each sequence: before the latest draft, and shortly before the prompt's end, where the next turn of a
     conversation is likely to differ."""
 
-    def __init__(self, context: int) -> None:
+    def __init__(self, context: Any) -> None:
         self._context = context
         self._saved: defaultdict[int, dict[str, _Checkpoint]] = defaultdict(dict)
 
-    def save_before(self, feed: Feed, length: int) -> None:
-        starts_guessing = 0 < feed.guessed <= len(feed.tokens)
-        if not length or not (starts_guessing or len(feed.tokens) > _MAX_REPLAY):
+    def save_before(self, chunk: Chunk, length: int) -> None:
+        starts_a_draft = bool(chunk.draft) or 0 < chunk.speculative <= len(chunk.tokens)
+        if not length or not (starts_a_draft or len(chunk.tokens) > _MAX_REPLAY):
             return
-        kind = "draft" if starts_guessing else "prompt"
-        saved = self._saved[feed.sequence]
-        size = llama.llama_state_seq_get_size_ext(self._context, feed.sequence, _FLAGS)
+        kind = "draft" if starts_a_draft else "prompt"
+        saved = self._saved[chunk.sequence]
+        size = llama.llama_state_seq_get_size_ext(self._context, chunk.sequence, _FLAGS)
         earlier = saved.pop(kind, None)
         state = earlier.state if earlier and len(earlier.state) == size else (ctypes.c_uint8 * size)()
-        if llama.llama_state_seq_get_data_ext(self._context, state, size, feed.sequence, _FLAGS) == size:
+        if llama.llama_state_seq_get_data_ext(self._context, state, size, chunk.sequence, _FLAGS) == size:
             saved[kind] = _Checkpoint(length, state)
 
-    def restore(self, sequence: int, most: int) -> int:
+    def restore(self, sequence: int, max_length: int) -> int:
         """Goes back to the latest checkpoint of at most that length, and returns its length, or 0 if there is none."""
-        usable = [saved for saved in self._saved[sequence].values() if saved.length <= most]
+        usable = [saved for saved in self._saved[sequence].values() if saved.length <= max_length]
         if not usable:
             return 0
         length, state = max(usable, key=lambda saved: saved.length)

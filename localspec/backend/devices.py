@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from localspec.backend.native import ggml, llama
+from localspec.system import forks
 
 # enum ggml_backend_dev_type
 _CPU = 0
@@ -150,6 +151,7 @@ class ThreadPool:
     """One set of threads for the target and the draft. Without it, builds with no OpenMP start threads per token."""
 
     def __init__(self, size: int) -> None:
+        forks.claim()
         self.size = size
         params = (ctypes.c_uint64 * 512)()  # room for a ggml_threadpool_params
         ggml.threadpool_params_init(params, size)

@@ -6,7 +6,6 @@ The gguf package's reader is not used here: it takes seconds on a large vocabula
 import functools
 import math
 import mmap
-import os
 import re
 import struct
 from collections import Counter
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, LlamaFileType
 
-from localspec.errors import ModelError
+from localspec.errors import BadFileError, ModelError
 from localspec.system.files import reason
 
 _NEWEST_VERSION = 3
@@ -78,6 +77,11 @@ class Header:
         )
 
     @property
+    def layers(self) -> int:
+        """Without the blocks of an MTP head."""
+        return self.number("block_count") - self.number("nextn_predict_layers")
+
+    @property
     def vocabulary_size(self) -> int:
         tokens = self.metadata.get("tokenizer.ggml.tokens")
         return tokens.length if isinstance(tokens, _Array) else 0
@@ -127,20 +131,16 @@ def read_header(path: Path, *, skim: bool = False) -> Header:
     header = _read_file(path, skim)
     (first, *rest) = parts_of(path)
     if path != first:
-        raise ModelError(f"{path} is a later part of a split model. Name the first part, {first.name}.")
+        raise _bad_file(path, "is a later part of a split model", f"Name the first part, {first.name}.")
     for other in rest:
-        header.tensors.update(_read_file(other, skim).tensors)
+        try:
+            header.tensors.update(_read_file(other, skim).tensors)
+        except BadFileError as error:
+            error.problem = f"of its part {other.name}, {error.problem}"
+            raise
     _check_is_text_generator(header)
     _check_sizes(header)
     return header
-
-
-def problem_of(path: Path, error: ModelError) -> str:
-    """The cause alone, without the path and the advice."""
-    cause = str(error).rpartition(". ")[0] or str(error)
-    if cause.startswith(f"{path} "):
-        return "it " + cause.removeprefix(f"{path} ").replace("is not a text generator: it ", "")
-    return cause.replace(f"{path.parent}{os.sep}", "").replace("Cannot", "cannot", 1)
 
 
 def _read_file(path: Path, skim: bool) -> Header:
@@ -156,15 +156,16 @@ def _read_file(path: Path, skim: bool) -> Header:
 def _mapped(path: Path) -> Iterator[mmap.mmap]:
     try:
         if path.is_dir():
-            raise ModelError(f"{path} is a folder. Name a .gguf file.")
+            raise _bad_file(path, "is a folder", "Name a .gguf file.")
         if path.stat().st_size == 0:
-            raise ModelError(f"{path} is empty. {_FETCH_AGAIN}")
+            raise _bad_file(path, "is empty", _FETCH_AGAIN)
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             yield data
     except OSError as error:
-        raise ModelError(f"Cannot read {path}: {reason(error)}. Check the path.") from error
+        message = f"Cannot read {path}: {reason(error)}. Check the path."
+        raise BadFileError(message, f"it cannot be read: {reason(error)}") from error
     except (struct.error, OverflowError) as error:
-        raise ModelError(f"{path} is truncated: it ends inside its header. {_FETCH_AGAIN}") from error
+        raise _bad_file(path, "is truncated: it ends inside its header", _FETCH_AGAIN) from error
 
 
 class _Parser:
@@ -176,12 +177,12 @@ class _Parser:
 
     def parse(self) -> Header:
         if self._data[:4] != b"GGUF":
-            raise ModelError(f"{self._path} is not a GGUF file. Download the model's .gguf file, or convert it.")
+            raise _bad_file(self._path, "is not a GGUF file", "Download the model's .gguf file, or convert it.")
         version = self._scalar("I")
         if version > _NEWEST_VERSION:
-            raise ModelError(f"{self._path} is too new: GGUF version {version}. Upgrade localspec.")
+            raise _bad_file(self._path, f"is too new: GGUF version {version}", "Upgrade localspec.")
         if version < 2:
-            raise ModelError(f"{self._path} is too old: GGUF version {version}. Download a current file.")
+            raise _bad_file(self._path, f"is too old: GGUF version {version}", "Download a current file.")
         count = self._count(_MAX_ENTRIES)
         entries = self._count(_MAX_ENTRIES)
         metadata = {self._string(): self._value() for _ in range(entries)}
@@ -192,7 +193,7 @@ class _Parser:
             raise self._damaged("its alignment is not valid")
         needed = self._at + -self._at % alignment + data_bytes
         if count and needed > len(self._data):
-            raise ModelError(f"{self._path} is truncated: {len(self._data):,} of {needed:,} bytes. {_FETCH_AGAIN}")
+            raise _bad_file(self._path, f"is truncated: {len(self._data):,} of {needed:,} bytes", _FETCH_AGAIN)
         return Header(self._path, metadata, tensors)
 
     def _tensor(self, tensors: dict[str, Tensor]) -> int:
@@ -257,11 +258,17 @@ class _Parser:
         return self._data[self._at - length : self._at].decode(errors="replace")
 
     def _damaged(self, why: str) -> ModelError:
-        return ModelError(f"{self._path} is damaged: {why}. {_FETCH_AGAIN}")
+        return _bad_file(self._path, f"is damaged: {why}", _FETCH_AGAIN)
+
+
+def _bad_file(path: Path, problem: str, way_out: str) -> BadFileError:
+    return BadFileError(f"{path} {problem}. {way_out}", f"it {problem}")
 
 
 def not_a_text_generator(path: Path, kind: str) -> ModelError:
-    return ModelError(f"{path} is not a text generator: it is {kind}. Choose a chat or instruct model.")
+    return BadFileError(
+        f"{path} is not a text generator: it is {kind}. Choose a chat or instruct model.", f"it is {kind}"
+    )
 
 
 def _check_is_text_generator(header: Header) -> None:
@@ -305,4 +312,4 @@ def _check_sizes(header: Header) -> None:
     elif setting("rope.scaling.type", "none") not in ("none", "linear", "yarn", "longrope"):
         problem = f"its rope scaling is {setting('rope.scaling.type', '')!r}"
     if problem:
-        raise ModelError(f"{header.path} is damaged or too new: {problem}. Download it again, or upgrade localspec.")
+        raise _bad_file(header.path, f"is damaged or too new: {problem}", "Download it again, or upgrade localspec.")

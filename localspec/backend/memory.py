@@ -39,7 +39,7 @@ class Footprint:
         self._layers = [_Layer() for _ in range(layer_count(header))]
         self._embeddings = 0  # they stay in RAM
         shapes: list[dict[str, tuple[int, ...]]] = [{} for _ in self._layers]
-        blocks = header.number("block_count") - header.number("nextn_predict_layers")
+        blocks = header.layers
         for name, tensor in header.tensors.items():
             if not (found := _LAYER.fullmatch(name)):
                 if name.startswith("output"):

@@ -4,11 +4,13 @@ import ctypes
 import os
 from dataclasses import replace
 
-from localspec.backend.header import Header, not_a_text_generator
-from localspec.backend.native import interrupts_deferred, llama, logged_errors
+from localspec.backend.file_watch import FileWatch
+from localspec.backend.header import Header, not_a_text_generator, parts_of
+from localspec.backend.native import llama, logged_errors
 from localspec.backend.placement import Placement
 from localspec.backend.vocabulary import Vocabulary
 from localspec.errors import ModelError
+from localspec.system.interrupts import interrupts_deferred
 
 _SIGNS_OF_A_NEWER_FILE = ("unknown model architecture", "unknown pre-tokenizer", "invalid ggml type")
 
@@ -33,10 +35,12 @@ class Weights:
         elif not placement.offload:
             # llama.cpp would keep a mapped file's pages beside its own repacked copy.
             params.load_mode = llama.LLAMA_LOAD_MODE_NONE
+        self._watch = FileWatch(() if params.load_mode == llama.LLAMA_LOAD_MODE_NONE else parts_of(self.path))
         logged_errors()
         with interrupts_deferred():
             self.handle = llama.llama_model_load_from_file(os.fsencode(self.path), params)
         if not self.handle:
+            self.close()
             raise self._load_error(logged_errors())
         if llama.llama_model_is_diffusion(self.handle) or llama.llama_model_has_encoder(self.handle):
             self.close()
@@ -56,7 +60,11 @@ class Weights:
         template = self.header.metadata.get("tokenizer.chat_template")
         return template if isinstance(template, str) and template.strip() else None
 
+    def check_unchanged(self) -> None:
+        self._watch.check()
+
     def close(self) -> None:
+        self._watch.close()
         if self.handle:
             llama.llama_model_free(self.handle)
         self.handle = None

@@ -2,13 +2,13 @@
 
 import ctypes
 import os
-import signal
 import sys
-import threading
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from localspec.errors import ModelError
 from localspec.kernels.ggml import Ggml
@@ -18,7 +18,7 @@ try:
 except (ImportError, OSError, RuntimeError) as error:
     raise ModelError(f"llama.cpp cannot be loaded ({error}). Reinstall llama-cpp-python.") from error
 
-__all__ = ["ggml", "interrupts_deferred", "llama", "logged_errors"]
+__all__ = ["FloatRows", "ggml", "llama", "logged_errors"]
 
 _ERROR_LEVEL = 4
 _VERBOSE = bool(os.environ.get("LOCALSPEC_DEBUG"))
@@ -39,21 +39,19 @@ def logged_errors() -> str:
     return " ".join(first.split(": ", 1)[-1].split())[:300]
 
 
-@contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """Holds Ctrl-C back during a native call that logs: raised in the log callback, it would be lost."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    caught = []
-    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if caught:
-        handler(*caught[0])
+class FloatRows:
+    """A view of one of llama.cpp's output buffers, which moves when it grows. Only filled rows may be read."""
+
+    def __init__(self, max_rows: int, width: int) -> None:
+        self._shape = max_rows, width
+        self._rows = np.empty((0, width), np.float32)
+        self._address = 0
+
+    def at(self, pointer: Any) -> NDArray[np.float32]:
+        if pointer and (address := ctypes.addressof(pointer.contents)) != self._address:
+            self._rows = np.ctypeslib.as_array(pointer, self._shape)
+            self._address = address
+        return self._rows
 
 
 def _ggml_libraries() -> list[ctypes.CDLL]:

@@ -5,7 +5,9 @@ them all. A file that passes is not tried again until it changes.
 """
 
 import hashlib
+import logging
 import os
+import signal
 import subprocess
 import sys
 from contextlib import closing, suppress
@@ -17,12 +19,18 @@ from localspec.backend.header import Header, parts_of, read_header
 from localspec.backend.model import Weights
 from localspec.backend.native import llama
 from localspec.backend.placement import Placement
+from localspec.contracts.backend import Chunk
 from localspec.errors import LocalspecError, ModelError
-from localspec.speculation.types import Feed
 from localspec.system import files
 
+log = logging.getLogger("localspec")
+
 _VERSION = 1
-_CHILD = "import sys; sys.path[:] = sys.argv[2:]; from localspec.backend.trial import _run; _run(sys.argv[1])"
+_USUAL_CACHE = "f16"
+_MIN_SECONDS = 40
+_MIN_BYTES_A_SECOND = 20 * 10**6  # a slow disk's
+_SIGNALS_FROM_OUTSIDE = (9, 15)  # SIGKILL and SIGTERM
+_CHILD = "import sys; sys.path[:] = sys.argv[3:]; from localspec.backend.trial import _run; _run(*sys.argv[1:3])"
 _BEGUN = "begun\n"
 _PASSED = "passed\n"
 _CHILD_SETTINGS = {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
@@ -34,41 +42,74 @@ _SPARE_BYTES = 2**30
 _SAMPLE = "".join(map(chr, [*range(0x801), *range(0x1000, 0x110000, 0x1000)]))
 
 
-def check(header: Header) -> None:
-    """Raises a `ModelError` unless the file loads and runs."""
-    mark = _mark(header.path)
+def check(header: Header, cache_type: str = _USUAL_CACHE) -> None:
+    """Raises a `ModelError` unless the file loads and runs with that type of KV cache."""
+    mark = _mark(header.path, cache_type)
     if os.path.exists(mark):  # noqa: PTH110 - Path.exists can raise
         return
-    command = [sys.executable, "-c", _CHILD, os.fspath(header.path), *map(str, sys.path)]
-    try:
-        child = subprocess.run(command, input=b"", capture_output=True, env=os.environ | _CHILD_SETTINGS, check=False)
-    except (OSError, TypeError):
-        return  # an embedded Python may have no program to start
+    child = _try(header, cache_type)
+    if not child:
+        return
     _, has_begun, outcome = child.stdout.decode(errors="replace").partition(_BEGUN)
     if outcome == _PASSED:
         with suppress(OSError):  # without the mark, it is only tried again
             mark.parent.mkdir(parents=True, exist_ok=True)
             mark.touch()
+    elif outcome:
+        raise ModelError(outcome)
     elif has_begun:
-        why = _last_complaint(child.stderr.decode(errors="replace")) or f"exit code {child.returncode}"
-        raise ModelError(outcome or f"{header.path} is damaged: it crashes llama.cpp ({why}). Download it again.")
+        raise _crash(header, cache_type, child)
 
 
-def _mark(path: Path) -> Path:
+def _try(header: Header, cache_type: str) -> "subprocess.CompletedProcess[bytes] | None":
+    """None if there is no verdict, which must not keep the user from a file that may be sound."""
+    command = [sys.executable, "-c", _CHILD, os.fspath(header.path), cache_type, *map(str, sys.path)]
+    seconds = _MIN_SECONDS + header.weight_bytes / _MIN_BYTES_A_SECOND
+    try:
+        child = subprocess.run(
+            command, input=b"", capture_output=True, env=os.environ | _CHILD_SETTINGS, check=False, timeout=seconds
+        )
+    except (OSError, TypeError):
+        return None  # an embedded Python may have no program to start
+    except subprocess.TimeoutExpired:
+        log.warning("The trial load of %s was given up after %.0f s, so it runs untried.", header.path.name, seconds)
+        return None
+    return child
+
+
+def _crash(header: Header, cache_type: str, child: "subprocess.CompletedProcess[bytes]") -> ModelError:
+    if -child.returncode in _SIGNALS_FROM_OUTSIDE:
+        return ModelError(
+            f"The trial load of {header.path} was killed (signal {-child.returncode}), as it is when the system runs "
+            "out of memory. Free some and try again, or use a smaller model."
+        )
+    why = _last_complaint(child.stderr.decode(errors="replace")) or f"exit code {child.returncode}"
+    if cache_type != _USUAL_CACHE:
+        check(header)
+        return ModelError(
+            f"llama.cpp crashes on {header.path} with a {cache_type} cache ({why}). Use --cache-type f16."
+        )
+    if -child.returncode == signal.SIGILL:
+        return ModelError(f"This llama.cpp was built for another CPU. {devices.rebuild_advice()}")
+    return ModelError(f"{header.path} is damaged: it crashes llama.cpp ({why}). Download it again.")
+
+
+def _mark(path: Path, cache_type: str) -> Path:
     with suppress(OSError):
         states = [(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(Path.stat, parts_of(path))]
-        identity = repr((_VERSION, llama.__version__, os.path.realpath(path), states))
+        settings = () if cache_type == _USUAL_CACHE else (cache_type,)
+        identity = repr((_VERSION, llama.__version__, os.path.realpath(path), states, *settings))
         return files.home() / "tried" / hashlib.sha256(identity.encode()).hexdigest()[:32]
     raise ModelError(f"{path} went away while it was being read. Check the path.")
 
 
-def _last_complaint(log: str) -> str:
+def _last_complaint(errors: str) -> str:
     """Without the path of the source file, which is that of whoever built llama.cpp."""
-    line = log.strip().rpartition("\n")[2]
+    line = errors.strip().rpartition("\n")[2]
     return line.split(": ", 1)[-1].strip()[:200]
 
 
-def _run(name: str) -> None:
+def _run(name: str, cache_type: str) -> None:
     header = read_header(Path(name))
     _limit_memory(header.weight_bytes + _SPARE_BYTES)
     _say(_BEGUN)
@@ -76,12 +117,12 @@ def _run(name: str) -> None:
         with (
             closing(devices.ThreadPool(min(devices.default_threads(), _MAX_THREADS))) as threads,
             closing(Weights(header, Placement(), in_place=True)) as weights,
-            closing(Context(weights, _CONTEXT, threads)) as context,
+            closing(Context(weights, _CONTEXT, threads, cache_type=cache_type)) as context,
         ):
             vocabulary = weights.vocabulary
             if not all(0 <= token < vocabulary.size for token in vocabulary.tokenize(_SAMPLE)):
                 raise ModelError(f"{name} is damaged: its tokenizer gives tokens that it lacks. Download it again.")
-            context.evaluate([Feed(0, [0, vocabulary.size - 1], 1)])
+            context.forward([Chunk(0, [0, vocabulary.size - 1], 1)])
     except LocalspecError as error:
         _say(str(error))
     else:

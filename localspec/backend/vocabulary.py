@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from localspec.backend.native import interrupts_deferred, llama, logged_errors
+from localspec.backend.native import llama, logged_errors
 from localspec.errors import ModelError
+from localspec.system.interrupts import interrupts_deferred
 
 _TURNS_AT_ONCE = 128
 _RUN = re.compile(r"[^\W\d_]+|\d+|[\W_]+")

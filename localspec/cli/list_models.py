@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from localspec.cli.table import print_table
-from localspec.errors import ModelError
+from localspec.errors import BadFileError
 from localspec.system.files import size_text
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def list_models(of_catalog: bool, as_json: bool) -> None:
 
 
 def _record(model: "Found") -> dict[str, Any]:
-    from localspec.backend.header import parts_of, problem_of, read_header
+    from localspec.backend.header import parts_of, read_header
 
     size = 0
     quantization = None
@@ -59,8 +59,8 @@ def _record(model: "Found") -> dict[str, Any]:
             size += part.stat().st_size
     try:
         quantization = read_header(model.path, skim=True).quantization
-    except ModelError as error:
-        problem = problem_of(model.path, error)
+    except BadFileError as error:
+        problem = error.problem
     fields = {"bytes": size, "quantization": quantization, "origin": model.origin, "problem": problem}
     return {"name": model.name, "path": str(model.path), **fields}
 

@@ -61,11 +61,11 @@ def measure_model(
     options: LoadOptions, settings: Settings, measure: Callable[["Engine", ModelInfo], Report]
 ) -> tuple[Report, str]:
     """The report, and a line about what was measured."""
-    from localspec.api.loading import load_engine
+    from localspec.api.loading import load_model
     from localspec.backend.devices import cpu_name
 
     with ExitStack() as resources:
-        engine, info = load_engine(options, resources)
+        engine, info, _ = load_model(options, resources)
         announce(info, settings)
         # Seeds are set only to make runs comparable, which must not freeze the planner.
         report = measure(replace(engine, frozen_planner=None), info)

@@ -13,7 +13,7 @@ from localspec.data.declarations import Kind, Option, options_of
 from localspec.data.events import ModelInfo
 from localspec.data.options import LoadOptions
 from localspec.data.request import Settings
-from localspec.errors import InvalidInputError
+from localspec.errors import InvalidInputError, InvalidOptionError
 from localspec.system.terminal import printable
 
 MODEL_HELP = (
@@ -77,8 +77,10 @@ def split_options(values: dict[str, Any]) -> tuple[LoadOptions, Settings]:
         loading = LoadOptions(**{name: value for name, value in values.items() if name in names})
         return loading, Settings(**{name: value for name, value in values.items() if name not in names})
     except InvalidInputError as error:
-        name, _, rest = str(error).partition(" ")
-        raise click.UsageError(f"{as_given(name)} {rest}" if name in values else str(error)) from error
+        message = str(error)
+        if isinstance(error, InvalidOptionError) and error.name in values:
+            message = as_given(error.name) + message.removeprefix(error.name)
+        raise click.UsageError(message) from error
 
 
 def announce(info: ModelInfo, settings: Settings) -> None:

@@ -63,13 +63,13 @@ def _verdict(candidate: "Candidate") -> str:
 
 
 def _measure(options: LoadOptions, settings: Settings, as_json: bool) -> None:
-    from localspec.api.loading import load_engine
+    from localspec.api.loading import load_model
     from localspec.backend.header import read_header
     from localspec.hub import measurements
     from localspec.measure.pair import measure_pair
 
     with ExitStack() as resources:
-        engine, info = load_engine(options, resources)
+        engine, info, _ = load_model(options, resources)
         announce(info, settings)
         result = measure_pair(engine, settings)
     if as_json:

@@ -1,4 +1,4 @@
 """The interfaces between the engine and what it runs on: a backend, a tokenizer and a grammar.
 
-May import: errors.
+May import: nothing.
 """

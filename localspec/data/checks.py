@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from localspec.errors import InvalidInputError
+from localspec.errors import InvalidInputError, InvalidOptionError
 
 MAX_SCHEMA_LENGTH = 1 << 20  # in characters, as JSON; also for a grammar, and for all tools together
 MAX_NESTING = 64
@@ -68,4 +68,4 @@ def check_json_size(name: str, text: str) -> None:
 
 
 def invalid(name: str, wanted: str, value: object) -> InvalidInputError:
-    return InvalidInputError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")
+    return InvalidOptionError(f"{name} must be {wanted}, not {reprlib.repr(value)}.", name)

@@ -1,4 +1,4 @@
 """The sources of draft tokens, a file for each.
 
-May import: contracts, data, speculation, errors.
+May import: contracts, data, speculation.
 """

@@ -1,105 +1,117 @@
-"""Guesses from a small model with another tokenizer, bridged through text.
+"""Drafts with a small model that has another tokenizer, bridged through text.
 
-The target's tokens are spelled out and tokenized again for the draft. The draft's next bytes are then cut into the
-target's tokens, longest first. A wrong cut is only a wrong guess, so the reply stays exact.
+The target's tokens are spelled out and tokenized again for the draft model. Its next bytes are then cut into the
+target's tokens, longest first. A wrong cut is only a rejected draft, so the reply stays exact.
 """
 
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from localspec.contracts.backend import Backend
 from localspec.contracts.spelling import Spelling
 from localspec.contracts.text import Tokenizer
-from localspec.drafters.correction import Correction
-from localspec.drafters.model import DraftModel, likeliest_chance, rated
-from localspec.speculation.job import Job
-from localspec.speculation.types import Backend, Guess
+from localspec.drafters.candidates import rated, top_probability
+from localspec.drafters.gate import Gate
+from localspec.drafters.runner import Query, Runner
+from localspec.speculation.drafter import Drafter, Tip
+from localspec.speculation.request_state import RequestState
+from localspec.speculation.tree import Candidate
 
-# Only the last tokens are tokenized again for each guess. Text without spaces is cut anywhere, but less often.
+# Only the last tokens are tokenized again for each draft token. Text without spaces is cut anywhere, but less often.
 _OPEN_TOKENS = 32
 _MAX_OPEN_TOKENS = 128
-_MAX_STEPS = 8
+_MAX_PASSES = 8
 
 
 @dataclass
 class _Translation:
-    job: Job
-    closed: int = 0  # how many of the job's tokens `tokens` stands for, for good
+    gate: Gate = field(default_factory=Gate)
+    closed: int = 0  # how many of the request's tokens `tokens` stands for, for good
     tokens: list[int] = field(default_factory=list)
-    # Bytes that the draft wrote past its last guess, which hold if that guess is the last of this many tokens.
+    # Bytes that the model wrote past its last candidate, which hold if that one is the last of this many tokens.
     surplus: bytes = b""
     surplus_after: tuple[int, int] = (0, 0)
 
 
-class BridgedModel(DraftModel):
+@dataclass
+class _Continuation:
+    """The draft model's likeliest next bytes, up to a place where any tokenizer may cut."""
+
+    tip: Tip
+    text: bytes = b""
+    confidence: float = 1
+    tokens: list[int] = field(default_factory=list)  # the model's own, while it is still writing
+    committed: int = 0
+
+
+class BridgedDrafter(Drafter[_Translation]):
+    name = "the draft model"
+    runs_a_model = True
+
     def __init__(self, backend: Backend, tokenizer: Tokenizer, target_tokenizer: Tokenizer) -> None:
-        super().__init__(backend, backend.vocabulary_size)
+        self.cache = backend
+        self._runner = Runner(backend)
         self._tokenizer = tokenizer
         self._own = Spelling(tokenizer.pieces)
         self._target = Spelling(target_tokenizer.pieces)
         self._adds_space = self._own.text(tokenizer.tokenize("a", is_prompt=False)).startswith(b" ")
-        self._translations: dict[int, _Translation] = {}
 
-    def has_room_for(self, job: Job, ahead: Sequence[int]) -> bool:
-        return 0 < len(self._translated(job, ahead)) <= self._backend.room(job.sequence) - _MAX_STEPS
+    def prepare(self, request: RequestState) -> _Translation:
+        return _Translation()
 
-    def unread(self, job: Job, ahead: Sequence[int]) -> int:
-        if self._surplus(job, ahead):
-            return 1
-        tokens = self._translated(job, ahead)
-        return len(tokens) - self._backend.rewind(job.sequence, tokens)
+    def propose(self, tips: Sequence[Tip]) -> list[list[Candidate]]:
+        continuations = [self._begin(tip, len(tips)) for tip in tips]
+        for _ in range(_MAX_PASSES):
+            if unfinished := [continuation for continuation in continuations if continuation.tokens]:
+                self._extend(unfinished)
+        return [self._candidates(continuation) for continuation in continuations]
 
-    def guess(
-        self, job: Job, ahead: Sequence[int], rival: Guess | None, correction: Correction, least: float = 1
-    ) -> Guess | None:
-        text = self._surplus(job, ahead)
-        confidence = 1.0
-        if not _is_whole(text):
-            text, confidence = self._continuation(job, ahead)
-        if (token := self._target.longest(text)) is None:
-            return None
-        translation = self._translations[job.sequence]
-        translation.surplus = text[len(self._target.pieces[token]) :]
-        translation.surplus_after = len(job.tokens) + len(ahead) + 1, token
-        return rated(job, token, confidence, rival)
+    def _begin(self, tip: Tip, sharers: int) -> _Continuation:
+        request = tip.request
+        translation = self.state_of(request)
+        place = len(request.tokens) + len(tip.path), (tip.path or request.tokens)[-1]
+        if translation.surplus_after == place and _is_whole(translation.surplus):
+            return _Continuation(tip, translation.surplus)
+        tokens = self._translated(request, tip.path)
+        if not tokens or not self._runner.admit(tip, tokens, translation.gate, sharers):
+            return _Continuation(tip)
+        committed = len(self._translated(request, ())) if tip.path else len(tokens)
+        return _Continuation(tip, tokens=tokens, committed=committed)
 
-    def _continuation(self, job: Job, ahead: Sequence[int]) -> tuple[bytes, float]:
-        """The draft's likeliest next bytes, up to a place where any tokenizer may cut."""
-        tokens = self._translated(job, ahead)
-        settled = len(self._translated(job, ()))
-        text = b""
-        confidence = 1.0
-        for _ in range(_MAX_STEPS):
-            logits = self._evaluate(job, tokens, len(tokens), rows=1, guessed=max(len(tokens) - settled, 0))[0]
-            tokens.append(token := int(logits.argmax()))
-            if self._tokenizer.is_end(token):
-                break
+    def _extend(self, continuations: Sequence[_Continuation]) -> None:
+        queries = [
+            Query(each.tip.request, each.tokens, 1, max(len(each.tokens) - each.committed, 0)) for each in continuations
+        ]
+        for continuation, rows in zip(continuations, self._runner.run(queries), strict=True):
+            if rows is None or self._tokenizer.is_end(token := int(rows[0].argmax())):
+                continuation.tokens = []
+                continue
             # What ends a run of white space says only where to cut it.
-            confidence *= 1 if text.isspace() else likeliest_chance(logits, token)
-            text += self._own.pieces[token]
-            if _is_whole(text):
-                break
-        return text, confidence
+            if not continuation.text.isspace():
+                continuation.confidence *= top_probability(rows[0], token)
+            continuation.text += self._own.pieces[token]
+            continuation.tokens = [] if _is_whole(continuation.text) else [*continuation.tokens, token]
 
-    def _surplus(self, job: Job, ahead: Sequence[int]) -> bytes:
-        translation = self._translation(job)
-        follows = translation.surplus_after == (len(job.tokens) + len(ahead), (ahead or job.tokens)[-1])
-        return translation.surplus if follows else b""
+    def _candidates(self, continuation: _Continuation) -> list[Candidate]:
+        tip = continuation.tip
+        token = self._target.longest(continuation.text)
+        if token is None:
+            return []
+        translation = self.state_of(tip.request)
+        translation.surplus = continuation.text[len(self._target.pieces[token]) :]
+        translation.surplus_after = len(tip.request.tokens) + len(tip.path) + 1, token
+        candidate = rated(tip, token, continuation.confidence)
+        tip.request.planner.note_model_candidate(candidate)
+        return [candidate]
 
-    def _translation(self, job: Job) -> _Translation:
-        translation = self._translations.get(job.sequence)
-        if not translation or translation.job is not job:
-            translation = self._translations[job.sequence] = _Translation(job)
-        return translation
-
-    def _translated(self, job: Job, ahead: Sequence[int]) -> list[int]:
-        translation = self._translation(job)
-        if cut := self._cut(job.tokens, translation.closed):
-            translation.tokens += self._tokenized(job.tokens[translation.closed : cut], translation.closed == 0)
+    def _translated(self, request: RequestState, path: Sequence[int]) -> list[int]:
+        translation = self.state_of(request)
+        if cut := self._cut(request.tokens, translation.closed):
+            translation.tokens += self._tokenized(request.tokens[translation.closed : cut], translation.closed == 0)
             translation.closed = cut
-        return translation.tokens + self._tokenized(
-            [*job.tokens[translation.closed :], *ahead], translation.closed == 0
-        )
+        open_tokens = [*request.tokens[translation.closed :], *path]
+        return translation.tokens + self._tokenized(open_tokens, translation.closed == 0)
 
     def _cut(self, tokens: Sequence[int], closed: int) -> int | None:
         """A late place before a word, where tokenizing in two parts gives what tokenizing the whole would."""

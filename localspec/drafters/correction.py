@@ -1,7 +1,7 @@
 """Moves a draft model's logits by how they differed from the target's one token earlier.
 
-The target's last logits show what it has in mind that the draft lacks. That fades within a token, so only a round's
-first guess is corrected.
+The target's last logits show what it has in mind that the draft model lacks. That fades within a token, so only a
+draft's first token is corrected.
 """
 
 import math
@@ -10,38 +10,32 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.speculation.types import Logits
+from localspec.contracts.backend import Logits
 
-_WEIGHT = 0.35
+WEIGHT = 0.35
 
 
-class Correction:
-    """One request's."""
+class OwnLogits:
+    """The draft model's logits along one request's latest draft."""
 
     def __init__(self) -> None:
-        self._target: Logits | None = None
-        self._start = 0  # the length of the text that `_own` follows
-        self._own: dict[tuple[int, ...], Logits] = {}  # the draft model's logits, by the guesses before them
+        self._start = 0  # the length of the text that the draft followed
+        self._by_path: dict[tuple[int, ...], Logits] = {}
 
-    def learn(self, logits: Logits) -> None:
-        """The target's, for the last committed token."""
-        self._target = logits
-
-    def note(self, tokens: Sequence[int], ahead: Sequence[int], logits: Logits) -> None:
-        """The draft model's, for what follows `ahead`."""
+    def note(self, tokens: Sequence[int], path: Sequence[int], logits: Logits) -> None:
         if len(tokens) != self._start:
             self._start = len(tokens)
-            self._own = {}
-        self._own[tuple(ahead)] = logits.copy()
+            self._by_path = {}
+        self._by_path[tuple(path)] = logits.copy()
 
-    def own_for_last(self, tokens: Sequence[int]) -> Logits | None:
-        """The draft model's logits for the last of `tokens`, if it guessed at that one."""
-        return self._own.get(tuple(tokens[self._start : -1])) if self._own and len(tokens) > self._start else None
+    def for_last(self, tokens: Sequence[int]) -> Logits | None:
+        """Those for the last of `tokens`, if the draft reached that place."""
+        if not self._by_path or len(tokens) <= self._start:
+            return None
+        return self._by_path.get(tuple(tokens[self._start : -1]))
 
-    def applied(self, logits: Logits, candidates: NDArray[np.intp], own_for_last: Logits) -> Logits:
-        """The corrected logits of the candidates."""
-        chosen: Logits = logits[candidates]
-        if self._target is None:
-            return chosen
-        shift = self._target[candidates] - own_for_last[candidates]
-        return chosen + _WEIGHT * shift if math.isfinite(shift.sum()) else chosen
+
+def shift(weight: float, target: Logits, own: Logits, tokens: NDArray[np.intp]) -> Logits | None:
+    """What to add to the logits of `tokens`, given both models' logits for the last committed token."""
+    difference: Logits = target[tokens] - own[tokens]
+    return weight * difference if math.isfinite(difference.sum()) else None

@@ -1,17 +1,22 @@
-"""Guesses that the text goes on as it did the last time it ended this way."""
+"""Drafts the text as it went on the last time it ended this way."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from localspec.contracts.backend import Logits
+from localspec.contracts.text import Tokenizer
 from localspec.data.events import Source
-from localspec.speculation.types import Guess, Logits
+from localspec.drafters.suffix_index import END_OF_TEXT, History, SuffixIndex
+from localspec.speculation.drafter import Drafter, Tip
+from localspec.speculation.request_state import RequestState
+from localspec.speculation.tree import Candidate
+from localspec.speculation.verify import AcceptedPath
 
-_KEY_LENGTHS = (4, 2, 1)
-_PLACES_PER_KEY = 8
+_PREDICTED_CHARACTERS_PER_TOKEN = 16
 _MAX_MATCH_LENGTH = 48
-# Match lengths are told apart at these steps, and each step starts from a chance of being right.
+# Match lengths are told apart at these steps, and each step starts from a prior acceptance probability.
 _LENGTH_STEPS = (1, 2, 3, 4, 6, 10, 20, 48)
 _PRIORS = (0.1, 0.15, 0.3, 0.45, 0.55, 0.7, 0.8, 0.92, 0.98)
 # A match this long is a copy. After an edit, the copy is likely to resume near where it left off.
@@ -26,55 +31,52 @@ _FOR_SCORE = 1.7
 _FOR_NUMBER = 0.5
 _FOR_OWN_TEXT = 1.0
 _FOR_LOGIT = 0.23
-# How far that logit is below the best is told apart at these steps, each with a power for the prior chance.
+# How far that logit is below the best is told apart at these steps, each with a power for the prior.
 _GAP_STEPS = (9, 15)
 _GAP_POWERS = (0.75, 1.1, 1.5)
 _WIDEST_GAP = 25
-_HISTORY_TOKENS = 1 << 15
-_END_OF_TEXT = -1
 
 
-class SuffixIndex:
-    """The latest places where each short run of tokens ends. The cost of a token does not grow with the text."""
+class LookupDrafter(Drafter["Lookup"]):
+    """With `uses_text` off it serves only requests that bring a prediction."""
 
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self._places: dict[tuple[int, ...], list[int]] = {}
+    name = "lookup"
 
-    def extend(self, tokens: Iterable[int], is_searched: bool = True) -> None:
-        text = self.tokens
-        for token in tokens:
-            for length in _KEY_LENGTHS if is_searched else ():
-                if length <= len(text) and token != _END_OF_TEXT:
-                    places = self._places.setdefault(tuple(text[-length:]), [])
-                    places.append(len(text))
-                    del places[:-_PLACES_PER_KEY]
-            text.append(token)
+    def __init__(self, tokenizer: Tokenizer, context_size: int, *, uses_text: bool = True) -> None:
+        self.uses_text = uses_text
+        self.uses_logits = True
+        self._tokenizer = tokenizer
+        self._context_size = context_size
+        self._history = History()
 
-    def places(self, tail: Sequence[int]) -> list[int]:
-        """Places that follow the end of `tail`, latest last. Unless the longest key is found, one can come twice."""
-        longest, *shorter = (self._places.get(tuple(tail[-length:]), []) for length in _KEY_LENGTHS)
-        return longest or [place for places in shorter for place in places]
+    def prepare(self, request: RequestState) -> "Lookup | None":
+        settings = request.settings
+        if not (self.uses_text or settings.prediction):
+            return None
+        # What no reply could reach is left out, which can only cost speed.
+        text = settings.prediction[: _PREDICTED_CHARACTERS_PER_TOKEN * self._context_size]
+        prediction = self._tokenizer.tokenize(text, is_prompt=False) if text else ()
+        # A lossy rule could let another request's text into this one's.
+        uses_history = settings.lookup_history and not settings.is_lossy and not request.runs_alone
+        lookup = Lookup(self._history if uses_history else None, prediction, self.uses_text)
+        lookup.index(request.tokens)
+        return lookup
 
-    def match_length(self, place: int, tail: Sequence[int]) -> int:
-        length = 0
-        most = min(place, len(tail))
-        text = self.tokens
-        while length < most and text[place - 1 - length] == tail[-1 - length]:
-            length += 1
-        return length
+    def propose(self, tips: Sequence[Tip]) -> list[list[Candidate]]:
+        proposals = []
+        for tip in tips:
+            lookup = self.state_of(tip.request)
+            if not tip.path:
+                lookup.note_logits(tip.request.last_logits if self.uses_logits else None)
+            candidate = lookup.candidate(tip.request.tokens, tip.path)
+            proposals.append([candidate] if candidate else [])
+        return proposals
 
-
-class History:
-    """Earlier replies, in memory only. When the newer half is full, the older half is forgotten."""
-
-    def __init__(self) -> None:
-        self.indexes = [SuffixIndex()]
-
-    def add(self, reply: Sequence[int]) -> None:
-        if len(self.indexes[-1].tokens) > _HISTORY_TOKENS:
-            self.indexes = [self.indexes[-1], SuffixIndex()]
-        self.indexes[-1].extend([*reply[-_HISTORY_TOKENS:], _END_OF_TEXT])
+    def observe(self, paths: Sequence[AcceptedPath]) -> None:
+        for path in paths:
+            request = path.request
+            if request.is_finished and not request.error and self.uses_text and request.settings.lookup_history:
+                self._history.add(request.tokens[request.prompt_length :])
 
 
 class _Match(NamedTuple):
@@ -97,28 +99,32 @@ class Lookup:
         self._own = SuffixIndex()
         self._history = history if uses_text else None
         self._uses_text = uses_text
-        self._own.extend([*prediction, _END_OF_TEXT] if prediction else [])
+        self._own.extend([*prediction, END_OF_TEXT] if prediction else [])
         self._prompt_at = len(self._own.tokens)
         self._copy_distance = 0
         self._copy_seen_at = -_COPY_MEMORY
         self._logits: Logits | None = None
         self._best_logit = 0.0
 
-    def learn(self, logits: Logits) -> None:
+    def note_logits(self, logits: Logits | None) -> None:
         """The target's, for the last committed token."""
         self._logits = logits
-        self._best_logit = logits.item(logits.argmax())
+        self._best_logit = 0 if logits is None else logits.item(logits.argmax())
 
-    def guess(self, tokens: Sequence[int], ahead: Sequence[int]) -> Guess | None:
-        """`tokens` only ever grows; `ahead` is the draft so far."""
-        indexed = len(self._own.tokens) - self._prompt_at
-        end = self._prompt_at + len(tokens) + len(ahead)
-        if self._prompt_at and not indexed:
-            # Reading the prompt has given the reply's first token, unless all of the prompt was cached.
-            self._copy_distance = end - len(ahead) - (self._logits is not None)
+    def index(self, tokens: Sequence[int]) -> None:
+        """`tokens` only ever grows."""
+        self._own.extend(tokens[len(self._own.tokens) - self._prompt_at :], is_searched=self._uses_text)
+
+    def candidate(self, tokens: Sequence[int], path: Sequence[int]) -> Candidate | None:
+        """For what follows the request's tokens and the draft so far."""
+        end = self._prompt_at + len(tokens) + len(path)
+        if self._prompt_at and self._copy_seen_at < 0:
+            # The prefill has given the reply's first token, unless all of the prompt was cached.
+            self._copy_distance = end - len(path) - (self._logits is not None)
             self._copy_seen_at = end
-        self._own.extend(tokens[indexed:], is_searched=self._uses_text)
-        matches = self._matches([*tokens[-_MAX_MATCH_LENGTH:], *ahead][-_MAX_MATCH_LENGTH:], end)
+        if not path:
+            self.index(tokens)
+        matches = self._matches([*tokens[-_MAX_MATCH_LENGTH:], *path][-_MAX_MATCH_LENGTH:], end)
         if not matches:
             return None
         by_token: dict[int, list[_Match]] = {}
@@ -136,7 +142,7 @@ class Lookup:
         prior = _PRIORS[step] ** ((1.3, 1, 0.7)[support] * (1 if gap is None else _GAP_POWERS[gap]))
         source: Source = "prediction" if best.distance and end - best.distance < self._prompt_at else "lookup"
         kind = (source, step, support, resumes, best.distance is None, gap)
-        return Guess(best.token, source, kind, max(prior, 0.5) if resumes and step else prior)
+        return Candidate(best.token, source, kind, max(prior, 0.5) if resumes and step else prior)
 
     def _merit(self, of_one_token: list[_Match]) -> tuple[float, int]:
         best = max(of_one_token)
@@ -161,7 +167,7 @@ class Lookup:
             places = [in_step, *places]
         for place in places:
             is_predicted = place < self._prompt_at
-            if own.tokens[place] == _END_OF_TEXT or not (is_predicted or self._uses_text):
+            if own.tokens[place] == END_OF_TEXT or not (is_predicted or self._uses_text):
                 continue
             length = own.match_length(place, tail)
             near = copying and abs(place - in_step) <= _NEAR

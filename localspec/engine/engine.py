@@ -1,208 +1,156 @@
-"""The queue of requests, and which of them each round advances. Private, and not safe for threads by itself."""
+"""The engine, whose `step` is the one decode loop. Plain decoding is a step with empty drafts."""
 
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-from localspec.chat.prompter import Prepared, Prompter
+from localspec.chat.prompter import Prompter
+from localspec.contracts.backend import Backend, Chunk, ChunkResult
 from localspec.contracts.text import Tokenizer
 from localspec.data.events import Event, Reply
-from localspec.data.request import MAX_DRAFT_TOKENS, Request, Settings
-from localspec.drafters.bridge import BridgedModel
-from localspec.drafters.combined import CombinedDrafter
-from localspec.drafters.lookup import History, Lookup
-from localspec.drafters.model import DraftModel
-from localspec.engine.output import ReplyWriter
-from localspec.engine.prompt_cache import Slots
+from localspec.data.request import Request
+from localspec.engine.output import EventBuilder
+from localspec.engine.scheduler import Scheduler
 from localspec.errors import InvalidInputError, LocalspecError
 from localspec.speculation.accept import RULES
-from localspec.speculation.job import Job, Observer
+from localspec.speculation.drafter import Drafter
 from localspec.speculation.planner import Planner
 from localspec.speculation.relaxed import Relaxation
-from localspec.speculation.round import run_round
+from localspec.speculation.request_state import Batch, RequestState
 from localspec.speculation.sampling import Sampler
-from localspec.speculation.types import Backend, shared_prefix
+from localspec.speculation.speculator import Speculator
+from localspec.speculation.tree import DraftTree
+from localspec.speculation.verify import AcceptedPath, VerifiedToken, verify
 
-_PREDICTED_CHARACTERS_PER_TOKEN = 16
-# A request joins others only if each could then write this share of the context, so that it is not put back at once.
-_HEADROOM_SHARE = 1 / 64
+Observer = Callable[[VerifiedToken], None]
 
 
-@dataclass(eq=False)
-class Ticket:
-    """An accepted request. Its events gather here, ending in one with the reply, unless it gets an `error`."""
+class Output(NamedTuple):
+    """What a step gave one request. Its last output has an event with the reply, or an error."""
 
-    request: Request
-    prepared: Prepared
-    observer: Observer | None = None
-    events: deque[Event] = field(default_factory=deque)
+    request: RequestState
+    events: Sequence[Event] = ()
+    tokens: Sequence[VerifiedToken] = ()
     error: LocalspecError | None = None
-    cancelled: bool = False
-    started: tuple[Job, ReplyWriter] | None = None
-
-    @property
-    def tokens(self) -> list[int]:
-        return self.started[0].tokens if self.started else self.prepared.tokens
 
 
 @dataclass(kw_only=True)
 class Engine:
+    """`prepare` and `cancel` may be called from any thread, and the rest from one at a time."""
+
     target: Backend
     tokenizer: Tokenizer
     prompter: Prompter
     planner: Planner
+    drafters: Sequence[Drafter[Any]] = ()
     # Where logits depend on the batch, this gives a seeded request a planner that no timing or history affects.
     frozen_planner: Callable[[], Planner] | None = None
-    draft: Backend | None = None
-    draft_tokenizer: Tokenizer | None = None  # only if its ids are not the target's
-    lookup: bool = True
     parallel: int = 1
     sequences: int = 1
+    clock: Callable[[], float] = time.perf_counter
 
     def __post_init__(self) -> None:
-        self._model: DraftModel | None = None
-        if self.draft and self.draft_tokenizer:
-            self._model = BridgedModel(self.draft, self.draft_tokenizer, self.tokenizer)
-        elif self.draft:
-            self._model = DraftModel(self.draft, self.target.vocabulary_size)
-        self._history = History()
-        self._slots = Slots(self.target, self.draft, self.sequences)
-        self._waiting: deque[Ticket] = deque()
-        self._running: dict[Ticket, Job] = {}  # the oldest first
+        draft_caches = [drafter.cache for drafter in self.drafters if drafter.cache]
+        self.scheduler = Scheduler(self.target, draft_caches, self.parallel, self.sequences)
+        self._speculator = Speculator(self.drafters, self.target.vocabulary_size)
+        if taps := [layer for drafter in self.drafters for layer in drafter.taps]:
+            self.target.tap(taps)
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._running or self._waiting)
+    def step(self) -> list[Output]:
+        """Advances each running request in one pass of the target: by a chunk of its prefill, or by a token or more."""
+        batch = self.scheduler.schedule()
+        if not batch.requests:
+            return []
+        drafts = self._speculator.propose(batch)
+        try:
+            results, seconds = self._forward(batch, drafts)
+        except LocalspecError as error:
+            return self.fail_running(error)
+        paths = list(map(verify, batch.requests, drafts, results))
+        for path in paths:
+            self.target.commit(path.request.sequence, path.nodes)
+        self._speculator.observe(batch, drafts, paths, seconds)
+        return [self._output(path) for path in paths]
 
-    def submit(self, request: Request, observer: Observer | None = None) -> Ticket:
-        """Accepts the request or raises, before any work is done on it."""
-        if (largest := max(request.settings.logit_bias, default=0)) >= self.target.vocabulary_size:
+    def _forward(self, batch: Batch, drafts: Sequence[DraftTree]) -> tuple[list[ChunkResult], float]:
+        chunks = []
+        for request, length, draft in zip(batch.requests, batch.lengths, drafts, strict=True):
+            tokens = request.tokens[request.cached : request.cached + length]
+            rows = 1 if length == request.uncached else 0
+            chunks.append(Chunk(request.sequence, tokens, rows, draft.tokens, draft.parents))
+        start = self.clock()
+        results = self.target.forward(chunks)
+        return results, self.clock() - start
+
+    def _output(self, path: AcceptedPath) -> Output:
+        request = path.request
+        if request.is_finished:
+            self.scheduler.remove(request)
+            if not request.error:
+                path.events += request.reply.finish(request)
+        return Output(request, path.events, path.tokens, request.error)
+
+    def fail_running(self, error: LocalspecError) -> list[Output]:
+        """For a step that broke off, which cannot be resumed. The next request rewinds the caches for itself."""
+        outputs = [Output(request, error=error) for request in self.scheduler.running]
+        for output in outputs:
+            self.scheduler.remove(output.request)
+        return outputs
+
+    def prepare(self, request: Request) -> RequestState:
+        """Templates, tokenizes and compiles the request, or refuses it. This can be slow, so keep it off the loop."""
+        settings = request.settings
+        if (largest := max(settings.logit_bias, default=0)) >= self.target.vocabulary_size:
             raise InvalidInputError(
                 f"logit_bias names token {largest}, but this model's ids end at {self.target.vocabulary_size - 1}."
             )
-        self._waiting.append(Ticket(request, self.prompter.prepare(request), observer))
-        return self._waiting[-1]
-
-    def run(self, request: Request, observer: Observer | None = None) -> Reply:
-        """Submits the request and steps until it is answered."""
-        ticket = self.submit(request, observer)
-        while self.busy:
-            self.step()
-        if ticket.error:
-            raise ticket.error
-        return next(event.reply for event in ticket.events if event.reply)
-
-    def with_fresh_planner(self) -> "Engine":
-        """Another engine on the same models, which keeps the measured costs. The two must take turns."""
-        return replace(self, planner=Planner(self.planner.target, self.planner.model))
-
-    def forget(self) -> None:
-        """Empties the prompt cache."""
-        self._slots.clear_idle()
-
-    def step(self) -> None:
-        """Runs one round of every request that has its turn."""
-        try:
-            self._schedule()
-            if self._running:
-                run_round(self.target, list(self._running.values()))
-        except BaseException as error:
-            # Half a round cannot be resumed. The next request rewinds the caches for itself.
-            for ticket in list(self._running):
-                ticket.error = error if isinstance(error, LocalspecError) else LocalspecError("Interrupted.")
-                self._stop(ticket)
-            if not isinstance(error, LocalspecError):
-                raise
-        for ticket in [ticket for ticket, job in self._running.items() if job.finished]:
-            self._finish(ticket)
-
-    def _schedule(self) -> None:
-        for ticket in [ticket for ticket in self._running if ticket.cancelled]:
-            self._stop(ticket)
-        # The newest gives way when the cache is full. It keeps its text, and reads again what it loses.
-        while self._cells_in_use() > self.target.context_size:
-            self._waiting.appendleft(next(reversed(self._running)))
-            self._stop(self._waiting[0])
-        while self._waiting and (self._waiting[0].cancelled or self._may_start(self._waiting[0])):
-            if not (ticket := self._waiting.popleft()).cancelled:
-                self._start(ticket)
-        if self._running:
-            self._slots.make_room(self._cells_in_use() + MAX_DRAFT_TOKENS * len(self._running))
-
-    def _cells_in_use(self) -> int:
-        return sum(len(job.tokens) for job in self._running.values())
-
-    def _may_start(self, ticket: Ticket) -> bool:
-        if not self._running:
-            return True
-        size = self.target.context_size
-        count = len(self._running) + 1
-        fits = self._cells_in_use() + len(ticket.tokens) + count * _HEADROOM_SHARE * size <= size
-        if not fits or count > min(self.parallel, self.target.batch_size // 2):
-            return False
-        # If another is reading the same long start, it is quicker to wait and copy that.
-        unread = (shared_prefix(job.tokens, ticket.tokens) - job.cached for job in self._running.values())
-        return max(unread) <= self.target.batch_size // 4 and not any(map(self._runs_alone, (ticket, *self._running)))
-
-    def _runs_alone(self, ticket: Ticket) -> bool:
-        """To repeat, such a request must be cut into the same batches each time, its prompt too."""
-        return bool(self.frozen_planner) and ticket.request.settings.seed is not None
-
-    def _start(self, ticket: Ticket) -> None:
-        if self._runs_alone(ticket):
-            self.forget()
-        job, writer = ticket.started or self._new_job(ticket)
-        job.sequence = self._slots.take(job.tokens)
-        self._running[ticket] = job
-        job.cached = self.target.rewind(job.sequence, job.tokens)
-        if self._model:
-            self._model.unread(job, ())  # which drops what its cache holds of another text
-        if not ticket.started:
-            ticket.started = (job, writer)
-            writer.cached_tokens = job.cached
-
-    def _stop(self, ticket: Ticket) -> None:
-        self._slots.release(self._running.pop(ticket).sequence)
-
-    def _finish(self, ticket: Ticket) -> None:
-        assert ticket.started
-        job, writer = ticket.started
-        self._stop(ticket)
-        if job.error:
-            ticket.error = job.error
-            return
-        writer.finish(job)
-        if self.lookup and ticket.request.settings.lookup_history:
-            self._history.add(job.tokens[len(ticket.prepared.tokens) :])
-
-    def _new_job(self, ticket: Ticket) -> tuple[Job, ReplyWriter]:
-        settings = ticket.request.settings
-        prompt = ticket.prepared.tokens
-        planner = self.frozen_planner() if self.frozen_planner and self._runs_alone(ticket) else self.planner
-        # A lossy rule could let another request's text into this one's.
-        uses_history = settings.lookup_history and not settings.is_lossy and planner is self.planner
-        forced = None if settings.draft_tokens == "auto" else settings.draft_tokens
-        lookup = self._lookup(settings, self._history if uses_history else None)
-        room = self.target.context_size - len(prompt)
-        writer = ReplyWriter(self.tokenizer, ticket.prepared, settings, ticket.events)
-        job = Job(
-            sequence=0,
-            tokens=list(prompt),
-            cached=0,
+        prepared = self.prompter.prepare(request)
+        sampler = Sampler(settings, prepared.tokens, prepared.constraint, request.choice)
+        room = self.target.context_size - len(prepared.tokens)
+        state = RequestState(
+            settings=settings,
+            tokens=list(prepared.tokens),
+            prompt_length=len(prepared.tokens),
             remaining=min(settings.max_tokens or room, room),
-            sampler=Sampler(settings, prompt, ticket.prepared.constraint, ticket.request.choice),
+            sampler=sampler,
             rule=RULES["exact" if settings.is_lossy else settings.accept],
             relaxation=Relaxation(settings, self.tokenizer.is_end) if settings.is_lossy else None,
-            drafter=CombinedDrafter(lookup, self._model, forced, self.tokenizer.is_end),
-            planner=planner,
-            write=writer.write,
-            observer=ticket.observer,
+            planner=self.planner,
+            reply=EventBuilder(self.tokenizer, prepared, settings),
+            is_end=self.tokenizer.is_end,
         )
-        return job, writer
+        if self.frozen_planner and settings.seed is not None and not sampler.is_greedy:
+            state.planner = self.frozen_planner()
+            state.runs_alone = True
+        self._speculator.prepare(state)
+        return state
 
-    def _lookup(self, settings: Settings, history: History | None) -> Lookup | None:
-        if not (self.lookup or settings.prediction):
-            return None
-        # What no reply could reach is left out, which can only cost speed.
-        text = settings.prediction[: _PREDICTED_CHARACTERS_PER_TOKEN * self.target.context_size]
-        return Lookup(history, self.tokenizer.tokenize(text, is_prompt=False) if text else (), self.lookup)
+    def submit(self, request: RequestState) -> None:
+        self.scheduler.add(request)
+
+    def cancel(self, request: RequestState) -> None:
+        """It gets no output from later steps."""
+        request.is_cancelled = True
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def run(self, request: Request, observer: Observer | None = None) -> Reply:
+        """Answers one request on an engine that has no others."""
+        self.submit(self.prepare(request))
+        while True:
+            (output,) = self.step()
+            if observer:
+                for token in output.tokens:
+                    observer(token)
+            if output.error:
+                raise output.error
+            if output.events and (reply := output.events[-1].reply):
+                return reply
+
+    def variant(self, drafters: Sequence[Drafter[Any]] | None = None) -> "Engine":
+        """Another engine on the same models, whose planner keeps only the measured costs. The two must take turns."""
+        planner = Planner(self.planner.target, self.planner.model)
+        return replace(self, planner=planner, drafters=self.drafters if drafters is None else drafters)

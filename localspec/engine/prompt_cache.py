@@ -1,36 +1,41 @@
-"""The sequences of the shared cache: which request gets which, and whose cells go when they run short."""
+"""The sequences of the shared KV cache: which request gets which, and whose cells go when they run short."""
 
 from collections.abc import Sequence
 
-from localspec.speculation.types import Backend, shared_prefix
+from localspec.contracts.backend import KvCache, shared_prefix
+from localspec.speculation.request_state import RequestState
 
 # A conversation that would lose more than this share of its cache to a new prompt is copied rather than taken over.
 _MAX_LOST_SHARE = 0.25
 _MIN_TRIM = 64
 
 
-class Slots:
-    def __init__(self, target: Backend, draft: Backend | None, count: int) -> None:
+class PromptCache:
+    """The drafters' caches follow the target's, sequence for sequence."""
+
+    def __init__(self, target: KvCache, draft_caches: Sequence[KvCache], sequences: int) -> None:
         self._target = target
-        self._backends = [target, *([draft] if draft else [])]
-        self._count = count
-        self._idle = dict.fromkeys(range(count), 0)  # with how many releases there had been at its own
+        self._caches = [target, *draft_caches]
+        self._sequences = sequences
+        self._idle = dict.fromkeys(range(sequences), 0)  # with how many releases there had been at its own
         self._releases = 0
 
     def take(self, tokens: Sequence[int]) -> int:
-        """An idle sequence that holds as much of the start of `tokens` as any does. The caller rewinds it."""
-        held = self._target.held
-        shared = [shared_prefix(held(sequence), tokens) for sequence in range(self._count)]
-        best = max(range(self._count), key=lambda sequence: (shared[sequence], sequence in self._idle))
-        if best in self._idle and shared[best] >= (1 - _MAX_LOST_SHARE) * len(held(best)):
+        """An idle sequence, left with as much of the start of `tokens` as any sequence had."""
+        cached = self._target.cached
+        shared = [shared_prefix(cached(sequence), tokens) for sequence in range(self._sequences)]
+        best = max(range(self._sequences), key=lambda sequence: (shared[sequence], sequence in self._idle))
+        if best in self._idle and shared[best] >= (1 - _MAX_LOST_SHARE) * len(cached(best)):
             chosen = best
         else:
             chosen = self._cheapest_first()[0]
             if shared[best] > shared[chosen]:
-                was_copied, *_ = (backend.copy(best, chosen) for backend in self._backends)
+                was_copied, *_ = (cache.copy(best, chosen) for cache in self._caches)
                 if not was_copied and best in self._idle and 2 * shared[best] > len(tokens):
                     chosen = best
         del self._idle[chosen]
+        for cache in self._caches:
+            cache.rewind(chosen, tokens)
         return chosen
 
     def release(self, sequence: int) -> None:
@@ -38,18 +43,29 @@ class Slots:
         self._idle[sequence] = self._releases
 
     def clear_idle(self) -> None:
-        for backend in self._backends:
+        for cache in self._caches:
             for sequence in self._idle:
-                backend.rewind(sequence, ())
+                cache.rewind(sequence, ())
 
-    def make_room(self, cells: int) -> None:
-        """Trims idle sequences from their ends until running ones can have `cells`."""
-        for backend in self._backends:
-            excess = cells + sum(len(backend.held(sequence)) for sequence in self._idle) - backend.context_size
-            for sequence in self._cheapest_first() if excess > 0 else ():
-                if excess > 0 and (before := len(held := backend.held(sequence))):
-                    excess -= before - backend.rewind(sequence, held[: max(before - max(excess, _MIN_TRIM), 0)])
+    def make_room(self, running: Sequence[RequestState], draft_tokens: int) -> None:
+        """Trims idle sequences from their ends, until the running requests' tokens and drafts all fit."""
+        for cache in self._caches if running and self._idle else ():
+            needed = sum([len(each.tokens) + draft_tokens - len(cache.cached(each.sequence)) for each in running])
+            max_used = cache.context_size - needed
+            if cache.used_cells() > max_used:
+                self._trim(cache, max_used)
+
+    def _trim(self, cache: KvCache, max_used: int) -> None:
+        running = [sequence for sequence in range(self._sequences) if sequence not in self._idle]
+        for sequence in self._cheapest_first():
+            # Cells that it shares with a running sequence would not be freed.
+            while (excess := cache.used_cells() - max_used) > 0:
+                own_cells = cache.used_cells([*running, sequence]) - cache.used_cells(running)
+                if not own_cells:
+                    break
+                tokens = cache.cached(sequence)
+                cache.rewind(sequence, tokens[: len(tokens) - min(max(excess, _MIN_TRIM), own_cells) + 1])
 
     def _cheapest_first(self) -> list[int]:
         """The idle sequences, by length over age. So a long chat outlasts the short requests between its turns."""
-        return sorted(self._idle, key=lambda at: len(self._target.held(at)) / (1 + self._releases - self._idle[at]))
+        return sorted(self._idle, key=lambda at: len(self._target.cached(at)) / (1 + self._releases - self._idle[at]))

@@ -1,4 +1,4 @@
 """Finds, names, downloads, converts and pairs models.
 
-May import: backend, data, system, errors.
+May import: backend, data, errors, kernels, system.
 """

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from gguf import TokenType
 
-from localspec.backend.header import Header, problem_of, read_header
+from localspec.backend.header import Header, read_header
 from localspec.data.options import LoadOptions, PathOrName
-from localspec.errors import ModelError
+from localspec.errors import BadFileError, ModelError
 from localspec.hub import catalog, measurements
 from localspec.hub.catalog import Entry
 from localspec.hub.discover import Found, discover
@@ -109,8 +109,8 @@ def _on_disk(target: Header, model: Found, measured: dict[str, float]) -> Candid
             why_unfit = _too_large(share)
         elif not is_catalogs and (difference := token_difference(target, draft)):
             why_unfit = f"it has another tokenizer ({difference}), so it is used only if named or measured as useful"
-    except ModelError as error:
-        return Candidate(name=model.name, path=model.path, why_unfit=problem_of(model.path, error))
+    except BadFileError as error:
+        return Candidate(name=model.name, path=model.path, why_unfit=error.problem)
     return Candidate(
         name=model.name,
         path=model.path,

@@ -1,4 +1,4 @@
 """The C++ CPU kernels in src/, and the code that loads, checks and chooses them.
 
-May import: data, system, errors.
+May import: data, errors, system.
 """

@@ -60,7 +60,7 @@ class Library:
         self.zero_lazily = bind("zero_lazily", None, c_void_p)
         self.repacked_matrices = bind("repacked_matrices", c_int, c_void_p)
         self.close = bind("close", None, c_void_p)
-        self.failure = bind("failure", c_char_p, c_void_p)
+        self.take_failure = bind("take_failure", c_char_p, c_void_p)
         self.left_to_ggml = bind("left_to_ggml", c_char_p, c_void_p, c_int)
         self.abi_matches = bind("abi_matches", c_bool, *[c_void_p] * 6, c_int64)
         self.formats = _names(bind("format_name", c_char_p, c_int))
@@ -85,9 +85,9 @@ class Session:
     def repacked_matrices(self) -> int:
         return int(self.library.repacked_matrices(self.handle))
 
-    def failure(self) -> str:
-        """Why the results cannot be used, or nothing."""
-        return (self.library.failure(self.handle) or b"").decode()
+    def take_failure(self) -> str:
+        """Why the last pass's results cannot be used, or nothing. The next pass starts afresh."""
+        return (self.library.take_failure(self.handle) or b"").decode()
 
     def left_to_ggml(self) -> list[str]:
         """The products, by weight name, and attention that ran on llama.cpp's kernels so far."""

@@ -1,4 +1,4 @@
 """The measurements behind `bench`, `audit` and `pair`, and their reports.
 
-May import: contracts, data, engine, hub, speculation, system, errors.
+May import: contracts, data, drafters, engine, errors, hub, speculation, system.
 """

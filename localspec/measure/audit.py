@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from tqdm import tqdm
@@ -12,7 +12,13 @@ from localspec.engine.engine import Engine
 from localspec.measure.comparison import Comparison, compare
 from localspec.measure.prompts import Prompt
 from localspec.measure.report import Plot, Report, Series, Table
-from localspec.measure.runs import REPLY_TOKENS, run_cold, with_fixed_drafts
+from localspec.measure.runs import (
+    REPLY_TOKENS,
+    has_a_draft_model,
+    run_cold,
+    with_fixed_drafts,
+    without_lookup,
+)
 from localspec.measure.sampling_test import FALSE_ALARM_RATE, SamplingTest
 
 _COMPARED_PROMPTS = 5
@@ -42,7 +48,7 @@ def audit(engine: Engine, settings: Settings, prompts: Sequence[Prompt], samples
             comparisons.append(compare(engine, prompt, settings.updated({"temperature": temperature}), turn))
             bar.update(2 * length)
         # Except under rejection, the choice between lookup's guess and the model's depends on the sampling noise.
-        sampled = replace(engine, lookup=False) if engine.draft and settings.accept != "rejection" else engine
+        sampled = without_lookup(engine) if has_a_draft_model(engine) and settings.accept != "rejection" else engine
         for turn in range(len(runs), len(runs) + samples):
             if test.has_failed or test.likeliest.positions >= samples:
                 break

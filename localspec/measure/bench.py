@@ -11,8 +11,14 @@ from localspec.engine.engine import Engine
 from localspec.measure import intervals
 from localspec.measure.prompts import Prompt
 from localspec.measure.report import Plot, Report, Series, Table, number
-from localspec.measure.runs import batch_seconds, ratio, run_cold, speed_of, turns
-from localspec.speculation.types import Distribution, Guess, Logits
+from localspec.measure.runs import (
+    batch_seconds,
+    ratio,
+    run_cold,
+    speed_of,
+    turns,
+)
+from localspec.speculation.verify import VerifiedToken
 
 _WIDTHS = range(1, 17)
 _POSITIONS = 8  # later ones count as this one
@@ -25,11 +31,11 @@ class _Acceptance:
         self.tested: Counter[tuple[str, int]] = Counter()
         self.accepted: Counter[tuple[str, int]] = Counter()
 
-    def __call__(self, offset: int, guess: Guess | None, logits: Logits, target: Distribution, token: int) -> None:
-        if guess:
-            key = guess.source, min(offset + 1, _POSITIONS)
+    def __call__(self, verified: VerifiedToken) -> None:
+        if candidate := verified.candidate:
+            key = candidate.source, min(verified.depth + 1, _POSITIONS)
             self.tested[key] += 1
-            self.accepted[key] += token == guess.token
+            self.accepted[key] += verified.token == candidate.token
 
 
 def bench(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds: float) -> Report:

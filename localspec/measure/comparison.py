@@ -4,13 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from localspec.contracts.backend import Logits, shared_prefix
 from localspec.data.events import Reply
 from localspec.data.request import Request, Settings
 from localspec.engine.engine import Engine
 from localspec.measure.prompts import Prompt
-from localspec.measure.runs import reread, run_cold, seeded
+from localspec.measure.runs import (
+    replay,
+    run_cold,
+    seeded,
+)
 from localspec.speculation.sampling import Sampler
-from localspec.speculation.types import Logits, shared_prefix
 
 _WIDTHS = (2, 5)
 # The rounding at a fork may be this many times the worst that was seen in rereading the reply.
@@ -82,11 +86,11 @@ def compare(engine: Engine, prompt: Prompt, settings: Settings, turn: int) -> Co
 
 def _run(engine: Engine, prompt: Prompt, settings: Settings, turn: int) -> tuple[Reply, list[Logits]]:
     rows: list[Logits] = []
-    return run_cold(engine, prompt, settings, turn, lambda _at, _guess, logits, *_: rows.append(logits.copy())), rows
+    return run_cold(engine, prompt, settings, turn, lambda verified: rows.append(verified.logits.copy())), rows
 
 
 def _rounding(engine: Engine, request: Request, reply: Reply) -> float:
     """Measured with no rewinding, so that a fault in that cannot pass for rounding."""
     tokens = engine.prompter.tokens(request)
-    single = reread(engine.target, tokens, reply.tokens, 1)
-    return max(float(np.abs(reread(engine.target, tokens, reply.tokens, width) - single).max()) for width in _WIDTHS)
+    single = replay(engine.target, tokens, reply.tokens, 1)
+    return max(float(np.abs(replay(engine.target, tokens, reply.tokens, width) - single).max()) for width in _WIDTHS)

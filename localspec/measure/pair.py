@@ -10,8 +10,12 @@ from localspec.engine.engine import Engine
 from localspec.errors import InvalidInputError
 from localspec.hub.pair import USEFUL_SPEED_UP
 from localspec.measure.prompts import built_in
-from localspec.measure.runs import run_cold, speed_of
-from localspec.speculation.planner import Planner
+from localspec.measure.runs import (
+    run_cold,
+    speed_of,
+    without_lookup,
+    without_the_draft_model,
+)
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,9 @@ def measure_pair(engine: Engine, settings: Settings) -> PairResult:
     """The set-ups answer each prompt in turn, so that a change in the machine's load reaches them all."""
     with_draft = replace(engine, frozen_planner=None)
     set_ups = {
-        "acceptance": (replace(with_draft, lookup=False), settings.updated({"draft_tokens": 1})),
+        "acceptance": (without_lookup(with_draft), settings.updated({"draft_tokens": 1})),
         "plain": (with_draft, settings.updated({"draft_tokens": 0})),
-        "lookup": (replace(with_draft, draft=None, planner=Planner(engine.planner.target)), settings),
+        "lookup": (without_the_draft_model(with_draft), settings),
         "draft": (with_draft, settings),
     }
     replies: dict[str, list[Reply]] = {name: [] for name in set_ups}

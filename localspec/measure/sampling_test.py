@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from localspec.speculation.accept import aligned
-from localspec.speculation.types import Distribution, Guess, Logits
+from localspec.speculation.verify import VerifiedToken
 
 FALSE_ALARM_RATE = 0.001
 _TILTS = np.array([-1, -0.4, 0.25, 0.5, 1, 2])  # in log odds
@@ -47,15 +47,18 @@ class SamplingTest:
     def has_failed(self) -> bool:
         return max(self.log_evidence, default=0) >= -math.log(FALSE_ALARM_RATE)
 
-    def __call__(self, offset: int, guess: Guess | None, logits: Logits, target: Distribution, token: int) -> None:
+    def __call__(self, verified: VerifiedToken) -> None:
+        token, _, candidate, _, target = verified
         best = target.probabilities.argmax()
         self.likeliest.add(float(target.probabilities[best]), bool(token == target.tokens[best]))
-        if guess:
-            proposal = aligned(guess.proposal, target)
+        if candidate:
+            proposal = aligned(candidate.proposal, target)
             is_favoured = proposal > target.probabilities
             kept = np.minimum(proposal, target.probabilities)
-            if chance := target.probability_of(token):
-                self._log_leaning += math.log(kept[target.tokens == token].sum() / chance + max(1 - kept.sum(), 1e-300))
+            if probability := target.probability_of(token):
+                self._log_leaning += math.log(
+                    kept[target.tokens == token].sum() / probability + max(1 - kept.sum(), 1e-300)
+                )
             # A token that the target cannot sample counts as favoured: it can only have come from the draft.
             has_happened = token not in target.tokens[~is_favoured]
             self.favoured.add(float(target.probabilities[is_favoured].sum()), has_happened)

@@ -12,9 +12,17 @@ from localspec.errors import InvalidInputError
 from localspec.measure import intervals, sums
 from localspec.measure.prompts import Prompt
 from localspec.measure.report import Plot, Report, Series, Table, number, with_interval
-from localspec.measure.runs import REPLY_TOKENS, ratio, run_cold, speed_of, turns
+from localspec.measure.runs import (
+    REPLY_TOKENS,
+    has_a_draft_model,
+    has_lookup,
+    ratio,
+    run_cold,
+    speed_of,
+    turns,
+)
 from localspec.speculation.sampling import log_softmax
-from localspec.speculation.types import Distribution, Guess, Logits
+from localspec.speculation.verify import VerifiedToken
 
 RULES = (
     "exact", "top-k:2", "top-k:5", "threshold:0.3", "threshold:0.05", "lenience:0.5", "lenience:0.1", "divergence:0.2",
@@ -31,18 +39,18 @@ class _Cell:
     logprobs: list[list[float]] = field(default_factory=list)
     right_answers: list[bool] = field(default_factory=list)
 
-    def observe(self, offset: int, guess: Guess | None, logits: Logits, target: Distribution, token: int) -> None:
-        self.logprobs[-1].append(float(log_softmax(logits)[token]))
+    def observe(self, verified: VerifiedToken) -> None:
+        self.logprobs[-1].append(float(log_softmax(verified.logits)[verified.token]))
 
 
 def sweep(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds: float) -> Report:
-    if settings.draft_tokens == 0 or not (engine.draft or engine.lookup):
+    if settings.draft_tokens == 0 or not (has_a_draft_model(engine) or has_lookup(engine)):
         raise InvalidInputError(
             "Without drafts every rule is exact. Leave --draft-tokens above 0, and lookup or a draft on."
         )
     cells = {rule: _Cell() for rule in (*RULES, settings.accept)}
     # A planner learns how often guesses stand, which is just what the rules change.
-    engines = {rule: engine.with_fresh_planner() for rule in cells}
+    engines = {rule: engine.variant() for rule in cells}
     length = settings.max_tokens or REPLY_TOKENS
     for turn, rule in turns(seconds, 2, list(cells)):
         cell = cells[rule]

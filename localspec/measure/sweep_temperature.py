@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from localspec.data.events import Reply
@@ -12,9 +12,20 @@ from localspec.errors import InvalidInputError
 from localspec.measure import intervals
 from localspec.measure.prompts import Prompt
 from localspec.measure.report import Plot, Report, Series, Table, number, with_interval
-from localspec.measure.runs import REPLY_TOKENS, batch_seconds, ratio, run_cold, speed_of, turns, with_fixed_drafts
+from localspec.measure.runs import (
+    REPLY_TOKENS,
+    TIMED_CONTEXT,
+    batch_seconds,
+    has_a_draft_model,
+    ratio,
+    run_cold,
+    speed_of,
+    turns,
+    with_fixed_drafts,
+    without_lookup,
+)
 from localspec.speculation.accept import overlap
-from localspec.speculation.types import Distribution, Guess, Logits
+from localspec.speculation.verify import VerifiedToken
 
 TEMPERATURES = (0, 0.5, 1, 1.5, 2)
 _UNTRUNCATED = {"top_k": 0, "top_p": 1, "min_p": 0}
@@ -44,23 +55,21 @@ class _Cell:
     overlaps: list[float] = field(default_factory=list)
     accepted: int = 0
 
-    def observe(self, offset: int, guess: Guess | None, logits: Logits, target: Distribution, token: int) -> None:
-        if guess:
-            self.overlaps.append(overlap(target, guess.proposal))
-            self.accepted += token == guess.token
+    def observe(self, verified: VerifiedToken) -> None:
+        if candidate := verified.candidate:
+            self.overlaps.append(overlap(verified.distribution, candidate.proposal))
+            self.accepted += verified.token == candidate.token
 
 
 def sweep(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds: float) -> Report:
     settings = with_fixed_drafts(settings)
     length = settings.draft_tokens
-    if not engine.draft or not isinstance(length, int) or not 0 < length < engine.target.batch_size - 1:
+    if not has_a_draft_model(engine) or not isinstance(length, int) or not 0 < length < engine.target.batch_size - 1:
         raise InvalidInputError(
             "This sweep measures a draft model. Name one with --draft, and leave --draft-tokens above 0."
         )
     verifying = batch_seconds(engine.target, [1, length + 1])
-    step = batch_seconds(engine.draft, [1])[1]
-    engine = replace(engine, lookup=False)
-    round_cost = (length * step + verifying[length + 1]) / verifying[1]
+    engine = without_lookup(engine)
 
     rules = LOSSLESS_RULES if settings.accept == "exact" else (settings.accept,)
     plain = {"draft_tokens": 0, "max_tokens": max((settings.max_tokens or REPLY_TOKENS) // _PLAIN_SHARE, 2)}
@@ -71,6 +80,9 @@ def sweep(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds
     }
     for turn, cell in turns(seconds, 1, list(cells.values())):
         cell.replies.append(run_cold(engine, prompts[turn % len(prompts)], cell.settings, turn, cell.observe))
+    assert engine.planner.model
+    step = engine.planner.model.seconds(1, TIMED_CONTEXT)  # as timed during those replies
+    round_cost = (length * step + verifying[length + 1]) / verifying[1]
     rows = [
         {
             "rule": rule,

@@ -1,4 +1,4 @@
 """The HTTP server, and the engine process that it starts and watches.
 
-May import: api, data, engine, hub, system, errors.
+May import: api, backend, data, engine, errors, hub, speculation, system.
 """

@@ -20,10 +20,10 @@ from localspec.data.checks import check_json_size
 from localspec.data.options import ServerOptions
 from localspec.data.request import Settings
 from localspec.errors import InvalidInputError, LocalspecError
-from localspec.server.engine_client import EngineClient, UnavailableError
-from localspec.server.engine_process import Question
+from localspec.server.engine_client import EngineClient
 from localspec.server.generation import Generation
 from localspec.server.guard import Guard
+from localspec.server.ipc import Tokenize, Tokens
 from localspec.server.metrics import Metrics
 from localspec.server.protocols import (
     anthropic,
@@ -56,11 +56,11 @@ def create_app(engine: EngineClient, defaults: Settings, options: ServerOptions)
 
         return generate
 
-    def asking(translate: Callable[[Any, Settings], tuple[Question, Callable[[Any], object]]]) -> Handler:
+    def asking(translate: Callable[[Any, Settings], tuple[Tokenize, Callable[[Any], object]]]) -> Handler:
         async def ask(request: Request) -> Response:
             question, shape = translate(await _read_json(request), defaults)
             with engine.exchange(question) as exchange:
-                return json_response(shape(await exchange.answer()))
+                return json_response(shape((await exchange.answer(Tokens)).pieces))
 
         return ask
 
@@ -70,10 +70,9 @@ def create_app(engine: EngineClient, defaults: Settings, options: ServerOptions)
 
         return give
 
-    def health() -> object:
-        if engine.state not in ("ready", "unloaded"):
-            raise UnavailableError("The model is being loaded again.")
-        return {"status": "ok"}
+    async def health(_: Request) -> Response:
+        await engine.check_health()
+        return json_response({"status": "ok"})
 
     def no_embeddings() -> object:
         raise InvalidInputError("Embeddings are not supported: this server only writes text. Use another for them.")
@@ -83,7 +82,6 @@ def create_app(engine: EngineClient, defaults: Settings, options: ServerOptions)
 
     gets: dict[str, Callable[[], object]] = {
         "/": lambda: HTMLResponse(*page),
-        "/health": health,
         "/props": lambda: llama_server.properties(engine.loaded, defaults, engine.parallel),
         "/metrics": lambda: PlainTextResponse(metrics.text(engine.open_requests)),
         "/api/tags": lambda: {"models": [card.tag()]},
@@ -106,7 +104,7 @@ def create_app(engine: EngineClient, defaults: Settings, options: ServerOptions)
         posts[f"{prefix}/chat/completions"] = generating(openai.ChatCompletion)
         posts[f"{prefix}/completions"] = generating(openai_completions.Completion)
         posts[f"{prefix}/responses"] = generating(responses.Responses)
-    routes = [Route(path, giving(make)) for path, make in gets.items()]
+    routes = [Route("/health", health), *(Route(path, giving(make)) for path, make in gets.items())]
     routes += [Route(path, handler, methods=["POST"]) for path, handler in posts.items()]
     app = Starlette(routes=routes, exception_handlers={LocalspecError: refuse, HTTPException: refuse})
     return Guard(app, options, _refusal)

@@ -4,18 +4,25 @@ import asyncio
 import socket
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
 
 from localspec.server.engine_client import EngineClient
+from localspec.server.listener import is_a_shortage
 
 _SHUTDOWN_SECONDS = 3
 
 
 def run(listener: socket.socket, engine: EngineClient, app: ASGIApp) -> None:
-    config = uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off")
+    config = uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off", loop="asyncio")
     _Server(config, engine).run([listener])
+
+
+def _log_unless_reported(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if not is_a_shortage(context.get("exception")):  # the listener says so, once
+        loop.default_exception_handler(context)
 
 
 class _Server(uvicorn.Server):
@@ -28,6 +35,7 @@ class _Server(uvicorn.Server):
     async def main_loop(self) -> None:
         """Sleeps until a signal. uvicorn's own wakes ten times a second, which an idle laptop would pay for."""
         loop = asyncio.get_running_loop()
+        loop.set_exception_handler(_log_unless_reported)
         signalled = asyncio.Event()
         self._wake = lambda: loop.is_closed() or loop.call_soon_threadsafe(signalled.set)
         if not self.should_exit:

@@ -8,6 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from localspec.data.events import Reply
 from localspec.errors import LocalspecError
+from localspec.server import ipc
 from localspec.server.engine_client import EngineClient, Exchange
 from localspec.server.protocols.base import Translation, json_response
 
@@ -30,7 +31,7 @@ class Generation(Response):
         self._replies: dict[int, Reply] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._engine.exchange(self._translation.requests) as exchange:
+        with self._engine.exchange(ipc.Generate(self._translation.requests)) as exchange:
             answering = asyncio.ensure_future(self._answer(exchange, scope, receive, send))
             hanging_up = asyncio.ensure_future(_hang_up(receive))
             try:
@@ -43,10 +44,10 @@ class Generation(Response):
 
     async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         translation = self._translation
-        prompt_lengths = await exchange.answer()
+        prompt_lengths = (await exchange.answer(ipc.Accepted)).prompt_lengths
         if not translation.is_streamed:
             while len(self._replies) < len(prompt_lengths):
-                await self._next_round(exchange)
+                await self._next_step(exchange)
             await json_response(translation.whole(self._in_order()))(scope, receive, send)
             return
 
@@ -65,17 +66,17 @@ class Generation(Response):
 
     async def _next_text(self, exchange: Exchange) -> str:
         if self._ping_seconds is None:
-            return await self._next_round(exchange)
+            return await self._next_step(exchange)
         # Not wait_for, which before Python 3.12 can lose an answer that comes just as it gives up.
-        waiting = asyncio.ensure_future(self._next_round(exchange))
+        waiting = asyncio.ensure_future(self._next_step(exchange))
         try:
             await asyncio.wait([waiting], timeout=self._ping_seconds)
             return waiting.result() if waiting.done() else self._translation.ping
         finally:
             waiting.cancel()
 
-    async def _next_round(self, exchange: Exchange) -> str:
-        events = await exchange.answer()
+    async def _next_step(self, exchange: Exchange) -> str:
+        events = (await exchange.answer(ipc.Events)).events
         for index, event in events:
             if event.reply:
                 self._replies[index] = event.reply

@@ -1,19 +1,29 @@
-"""Acceptance rules. Each gives the token for one position; the draft's guess stands if it is that token."""
+"""Acceptance rules. Each gives the token for one position; the candidate stands if it is that token."""
 
 from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from localspec.speculation.sampling import ACCEPT_STREAM, RESIDUAL_STREAM, Sampler
-from localspec.speculation.types import Distribution, Guess
+from localspec.speculation.sampling import (
+    ACCEPT_STREAM,
+    FIRST_DRAFT_STREAM,
+    RESIDUAL_STREAM,
+    SAMPLE_STREAM,
+    Distribution,
+    Sampler,
+)
+from localspec.speculation.tree import Candidate
 
 
 class Rule(Protocol):
-    # Whether the rule is only exact if a sampled guess is sent whatever it turned out to be.
+    # Whether the rule is only exact if a sampled candidate is sent whatever it turned out to be.
     needs_every_sample: bool
 
-    def choose(self, sampler: Sampler, target: Distribution, guess: Guess | None) -> int: ...
+    def choose(self, sampler: Sampler, target: Distribution, candidate: Candidate | None) -> int: ...
+
+    def draft_stream(self, depth: int) -> int:
+        """The noise with which a draft token at that depth is sampled."""
 
 
 class Exact:
@@ -21,8 +31,11 @@ class Exact:
 
     needs_every_sample = False
 
-    def choose(self, sampler: Sampler, target: Distribution, guess: Guess | None) -> int:
+    def choose(self, sampler: Sampler, target: Distribution, candidate: Candidate | None) -> int:
         return sampler.sample(target)
+
+    def draft_stream(self, depth: int) -> int:
+        return SAMPLE_STREAM  # the target's own, so that the two tend to agree
 
 
 class Rejection:
@@ -30,14 +43,19 @@ class Rejection:
 
     needs_every_sample = True
 
-    def choose(self, sampler: Sampler, target: Distribution, guess: Guess | None) -> int:
-        if guess is None:
+    def choose(self, sampler: Sampler, target: Distribution, candidate: Candidate | None) -> int:
+        if candidate is None:
             return sampler.sample(target)
-        proposal = guess.proposal
-        chance = target.probability_of(guess.token) / proposal.probability_of(guess.token)
-        if sampler.uniform(np.array([guess.token]), 0, ACCEPT_STREAM)[0] < chance:
-            return guess.token
+        proposal = candidate.proposal
+        probability = target.probability_of(candidate.token) / proposal.probability_of(candidate.token)
+        if sampler.uniform(np.array([candidate.token]), 0, ACCEPT_STREAM)[0] < probability:
+            return candidate.token
         return sampler.sample(residual(target, proposal), stream=RESIDUAL_STREAM)
+
+    def draft_stream(self, depth: int) -> int:
+        # A position that is drafted again has a new depth. The noise of its last draft has steered the planner since,
+        # so it must serve neither the next draft nor the target.
+        return FIRST_DRAFT_STREAM + depth
 
 
 def residual(target: Distribution, proposal: Distribution) -> Distribution:
@@ -47,7 +65,7 @@ def residual(target: Distribution, proposal: Distribution) -> Distribution:
 
 
 def overlap(target: Distribution, proposal: Distribution) -> float:
-    """The sum of min(p, q), or 1 - D_LK(p, q): the chance that `Rejection` accepts (the paper's Theorem 3.5)."""
+    """The sum of min(p, q), or 1 - D_LK(p, q): the probability that `Rejection` accepts (the paper's Theorem 3.5)."""
     return float(np.minimum(target.probabilities, aligned(proposal, target)).sum())
 
 

@@ -1,4 +1,4 @@
-"""What an evaluation costs on this machine now, by batch width and context length."""
+"""What a pass costs on this machine now, by batch width and context length."""
 
 import copy
 import functools
@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 # width, after which llama.cpp builds its graph again.
 _KNOTS = (1, 2, 3, 4, 6, 8, 16)
 _CONTEXT_UNIT = 1000
+# Places among the coefficients.
 _PER_TOKEN_OF_CONTEXT = -2
-_FOR_A_CHANGE = -1  # places among the coefficients
+_FOR_A_CHANGE = -1
 
 # Each further token's cost between the knots, as a share of one token's: where measuring starts from.
 OUR_KERNELS = (0.05, 0.08, 0.12, 0.16, 0.18, 0.18, 0.18)
@@ -23,8 +24,8 @@ OUR_KERNELS = (0.05, 0.08, 0.12, 0.16, 0.18, 0.18, 0.18)
 STOCK_CPU = (0.65, 0.65, 0.6, 0.6, 0.6, 0.5, 0.35)
 GPU = (0.08, 0.06, 0.06, 0.06, 0.06, 0.03, 0.02)
 
-# Widening is charged to this many rounds. Charged to one, a dear change would keep a narrow batch narrow for good.
-_ROUNDS_AT_A_WIDTH = 4
+# Widening is charged to this many steps. Charged to one, a dear change would keep a narrow batch narrow for good.
+_STEPS_AT_A_WIDTH = 4
 
 _TIMING_NOISE = 0.08
 _LOAD_DRIFT = 0.03
@@ -38,12 +39,12 @@ _TIMINGS_AT_ONCE = 4
 class CostCurve:
     """A Kalman filter over the curve's coefficients. Load moves them all together, so it learns that fastest.
 
-    Questions are answered without NumPy: a round asks many, each time with caches that the weights have emptied.
+    Questions are answered without NumPy: a step asks many, each time with caches that the weights have emptied.
     """
 
     def __init__(self, one_token_seconds: float, slopes: tuple[float, ...], *, replays: bool = False) -> None:
-        """`replays` is for a model that rewinds to a checkpoint, and so reads most accepted guesses twice."""
-        self._readings = 2 if replays else 1
+        """`replays` is for a model that rewinds to a checkpoint, and so evaluates most accepted draft tokens twice."""
+        self._passes = 2 if replays else 1
         self._shape = np.array([1, *slopes, 0.1, 0.03, 0.02])
         self._shape_drift = np.diag((_SHAPE_DRIFT * self._shape) ** 2)
         self._coefficients: list[float] = (one_token_seconds * self._shape).tolist()
@@ -73,7 +74,7 @@ class CostCurve:
     def marginal_seconds(self, width: int, context: int) -> float:
         """What one more token adds to a batch of `width`.
 
-        The answer varies from round to round by as much as it is in doubt (Thompson sampling). Otherwise a wrong
+        The answer varies from step to step by as much as it is in doubt (Thompson sampling). Otherwise a wrong
         belief could keep the planner at one width, where nothing would ever correct it.
         """
         at = bisect_right(_KNOTS, width)
@@ -82,7 +83,7 @@ class CostCurve:
         # The tokens on the way to the last batch's width share what that saves, and the one past it gives it up.
         to_go = self._last_width - width
         change = self._coefficients[_FOR_A_CHANGE]
-        return self._readings * slope + (-change / to_go if to_go > 0 else change / _ROUNDS_AT_A_WIDTH * (to_go == 0))
+        return self._passes * slope + (-change / to_go if to_go > 0 else change / _STEPS_AT_A_WIDTH * (to_go == 0))
 
     def observe(self, width: int, context: int, seconds: float) -> None:
         if not self._learns:
@@ -107,7 +108,7 @@ class CostCurve:
         pull = self._covariance.dot(features)
         pulls = pull.tolist()
         doubt = sum(map(mul, features, pulls)) + (_TIMING_NOISE * expected) ** 2
-        # One stall must not bend the curve; a lasting change gets through in a few rounds.
+        # One stall must not bend the curve; a lasting change gets through in a few steps.
         surprise = min(max(seconds - expected, -_MAX_SURPRISE * expected), 2 * _MAX_SURPRISE * expected)
         moved = [max(old + by * surprise / doubt, 0) for old, by in zip(self._coefficients, pulls, strict=True)]
         self._coefficients = [max(moved[0], base / 2), *moved[1:]]

@@ -1,132 +1,105 @@
 """Decides how far to draft.
 
-Tokens have been arriving at some pace, so a token is worth that many seconds. A guess is sent if the chance that
-it and everything before it are accepted, times that worth, exceeds what it adds to the verification.
+Tokens have been arriving at some pace, so a token is worth that many seconds. A draft token is sent if its path
+probability, times that worth, exceeds what it adds to the verification.
 """
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
+from localspec.contracts.backend import ROOT
 from localspec.speculation.costs import CostCurve
-from localspec.speculation.types import Draft, Guess, shared_prefix
+from localspec.speculation.tree import Candidate, DraftTree
 
 _PRIOR_WEIGHT = 8
 _ACCEPTANCE_MEMORY = 0.99
 _PACE_MEMORY = 0.92
-# What is assumed of a draft model's guesses before it has made any.
-_FIRST_CHANCES = (0.3, 0.5, 0.8, 0.95)
-_RECENT_CHANCES = 48
-# While a wider batch is cheap, a step of the draft model also brings runners-up and a place from which to guess on.
-_WORTH_OF_A_STEP = 1.25
-# The share of the time spent on trying a draft model that seems not to pay.
+# What is assumed of a draft model's acceptance probabilities before it has drafted.
+_FIRST_PROBABILITIES = (0.3, 0.5, 0.8, 0.95)
+_RECENT_PROBABILITIES = 48
+# While a wider batch is cheap, a pass of the draft model also brings siblings, and a place from which to draft on.
+_WORTH_OF_A_PASS = 1.25
+# The share of the time spent on probing a draft model that seems not to pay.
 _PROBE_SHARE = 0.01
-# A reply is expected to go on for this many tokens, and as many again as it has had.
-_LIKELY_REST = 64
-# A rate is taken as if this many tokens with no gain had come first.
-_DOUBTFUL_TOKENS = 8
-# An alternative with less of a chance would not repay the Python that handles it.
-_MIN_CHANCE = 0.02
+# A sibling with a lower path probability would not repay the Python that handles it.
+_MIN_SIBLING_PROBABILITY = 0.02
+_NO_OUTCOMES = (0.0, 0.0)
 
 
 class Planner:
+    """`target` and `model` are the costs of a pass of the target and of the draft model."""
+
     def __init__(self, target: CostCurve, model: CostCurve | None = None) -> None:
         self.target = target
         self.model = model
-        self._outcomes: dict[Hashable, tuple[float, float]] = {}  # decaying counts of right guesses, and of all
-        self._model_chances = deque(_FIRST_CHANCES, maxlen=_RECENT_CHANCES)
-        self._recent_seconds = self._recent_tokens = 0.0
+        self._outcomes: dict[Hashable, tuple[float, float]] = {}  # by kind: decaying counts of accepted, and of all
+        self._model_probabilities = deque(_FIRST_PROBABILITIES, maxlen=_RECENT_PROBABILITIES)
+        self._recent_seconds = 0.0
+        self._recent_tokens = 0.0
         self._token_seconds = target.seconds(1, 0)
-        self._model_seconds = 0.0
-        self._probing_seconds = 0.0  # saved up since the model last guessed
+        self._probing_seconds = 0.0  # saved up since the draft model last ran
 
-    def chance(self, guess: Guess) -> float:
-        """That the guess is accepted, if all before it are."""
-        right, tried = self._outcomes.get(guess.kind, (0, 0))
-        return (right + _PRIOR_WEIGHT * guess.prior) / (tried + _PRIOR_WEIGHT)
+    def acceptance(self, candidate: Candidate) -> float:
+        """The probability that it is accepted, if its parent is."""
+        accepted, tried = self._outcomes.get(candidate.kind, _NO_OUTCOMES)
+        return (accepted + _PRIOR_WEIGHT * candidate.prior) / (tried + _PRIOR_WEIGHT)
 
-    def gain(self, reach: float, width: int, context: int) -> float:
-        """Seconds saved by one more token in a batch of `width`, if it is accepted with chance `reach`."""
-        return reach * self._token_seconds - self.target.marginal_seconds(width, context)
+    def gain(self, path_probability: float, width: int, context: int) -> float:
+        """The seconds that one more draft token is expected to save, in a batch of `width`."""
+        return path_probability * self._token_seconds - self.target.marginal_seconds(width, context)
 
-    def least_for_an_alternative(self, width: int, context: int) -> float:
-        """The chance from which one pays in a batch of `width`. If accepted, it also widens the next batch."""
+    def min_sibling_probability(self, width: int, context: int) -> float:
+        """The path probability from which a sibling pays, in a batch of `width`."""
         added = self.target.marginal_seconds(width, context)
-        return max(added / (self._token_seconds - added), _MIN_CHANCE) if self._is_cheap(added) else 1
+        return max(added / self._token_seconds, _MIN_SIBLING_PROBABILITY) if self._is_cheap(added) else 1
 
     def _is_cheap(self, added_seconds: float) -> bool:
-        """Whether a place in the batch can repay an alternative, which takes one now and one in the next round."""
+        """Whether a place in the batch can repay a sibling, which is accepted half of the time at most."""
         return 2 * added_seconds < self._token_seconds
 
-    def model_surplus(self, reach: float, width: int, context: int, chance_without: float) -> float:
-        """Seconds that a step of the draft model saves on average, against the best that can be done without it."""
-        assert self.model
+    def model_saving(self, path_probability: float, width: int, context: int, rival_probability: float) -> float:
+        """The seconds that a token from the draft model saves on average, over the best that can be done without it."""
         floor = self.target.marginal_seconds(width, context)
-        worth = reach * self._token_seconds * (_WORTH_OF_A_STEP if self._is_cheap(floor) else 1)
-        floor = max(worth * chance_without, floor) if chance_without else floor
-        gains = [gain for chance in self._model_chances if (gain := worth * chance - floor) > 0]
-        return sum(gains) / len(self._model_chances) - self.model.seconds(1, context)
+        worth = path_probability * self._token_seconds * (_WORTH_OF_A_PASS if self._is_cheap(floor) else 1)
+        if rival_probability:
+            floor = max(worth * rival_probability, floor)
+        gains = [gain for probability in self._model_probabilities if (gain := worth * probability - floor) > 0]
+        return sum(gains) / len(self._model_probabilities)
 
-    def catching_up_seconds(self, unread: int, context: int) -> float:
-        assert self.model
-        return self.model.seconds(unread, context - unread // 2) - self.model.seconds(1, context) if unread > 1 else 0
+    def can_probe(self, seconds: float) -> bool:
+        """Whether there is time for a probe, which tries a draft model that seems not to pay."""
+        return self._probing_seconds >= seconds
 
-    def should_probe(self, unread: int, context: int) -> bool:
-        """Whether to try a draft model that seems not to pay."""
-        assert self.model
-        if self._probing_seconds < self.model.seconds(unread, context):
-            return False
+    def note_probe(self) -> None:
         self._probing_seconds = 0
-        for _ in range(len(self._model_chances) // 2):
-            self._model_chances.popleft()  # so that a few good probes outweigh a bad past
-        return True
+        for _ in range(len(self._model_probabilities) // 2):
+            self._model_probabilities.popleft()  # so that a few good probes outweigh a bad past
 
-    def note_model_evaluation(self, width: int, context: int, seconds: float, *, for_a_guess: bool) -> None:
-        assert self.model
-        self.model.observe(width, context, seconds)
-        if for_a_guess:
-            self._model_seconds += self.model.seconds(min(width, 2), context)
-
-    def note_model_guess(self, guess: Guess) -> None:
-        self._model_chances.append(self.chance(guess))
+    def note_model_candidate(self, candidate: Candidate) -> None:
+        self._model_probabilities.append(self.acceptance(candidate))
         self._probing_seconds = 0
 
-    def note_round(self, draft: Draft, committed: list[int], context: int, width: int, jobs: int) -> None:
-        """Scores every guess whose true token is now known, and updates the pace. `jobs` shared a batch of `width`."""
-        # What followed an alternative says nothing of the guesses that followed another token.
-        known = min(len(committed), shared_prefix(draft.tokens, committed) + 1)
-        for offset, guess in draft.considered:
-            if offset < known:
-                right, tried = self._outcomes.get(guess.kind, (0, 0))
-                right = right * _ACCEPTANCE_MEMORY + (guess.token == committed[offset])
-                self._outcomes[guess.kind] = right, tried * _ACCEPTANCE_MEMORY + 1
-        # The pace is kept in modelled seconds, which are smooth, and the same on every run for frozen curves.
+    def note_outcomes(self, draft: DraftTree, path: Sequence[int], tokens: Sequence[int]) -> None:
+        """Scores every candidate whose parent was accepted. `tokens` followed the root and each node of `path`."""
+        followed = dict(zip((ROOT, *path), tokens, strict=False))
+        for parent, candidate in draft.proposed:
+            if parent in followed:
+                accepted, tried = self._outcomes.get(candidate.kind, _NO_OUTCOMES)
+                accepted = accepted * _ACCEPTANCE_MEMORY + (candidate.token == followed[parent])
+                self._outcomes[candidate.kind] = accepted, tried * _ACCEPTANCE_MEMORY + 1
+
+    def step_seconds(self, width: int, draft_tokens: int, context: int, requests: int) -> float:
+        """One request's part in a pass of `width`. It is modelled, so it is smooth, and repeats for frozen curves."""
         seconds = self.target.seconds(width, context)
-        if jobs > 1:
-            # A shared pass runs anyway until its last job ends, so a job that gets ahead saves its share of it only
-            # if another is waiting. Otherwise it saves just what its own tokens add. This is halfway between.
-            seconds = (seconds / jobs + seconds - self.target.seconds(width - 1 - draft.size, context)) / 2
-        seconds += self._model_seconds
-        self._model_seconds = 0
+        if requests == 1:
+            return seconds
+        # A shared pass runs anyway until its last request ends, so one that gets ahead saves its share of it only if
+        # another is waiting. Otherwise it saves just what its own tokens add. This is halfway between.
+        own = seconds - self.target.seconds(width - 1 - draft_tokens, context)
+        return (seconds / requests + own) / 2
+
+    def note_pace(self, tokens: int, seconds: float, context: int) -> None:
         self._probing_seconds += _PROBE_SHARE * seconds
         self._recent_seconds = self._recent_seconds * _PACE_MEMORY + seconds
-        self._recent_tokens = self._recent_tokens * _PACE_MEMORY + len(committed)
+        self._recent_tokens = self._recent_tokens * _PACE_MEMORY + tokens
         self._token_seconds = min(self._recent_seconds / self._recent_tokens, self.target.seconds(1, context))
-
-
-class Backlog:
-    """Decides when a draft model reads what it has missed, such as the prompt.
-
-    That pays only over many rounds, and not at all where lookup does the work. So the model stays behind until the
-    rate at which it is being missed would repay the reading within the reply's likely rest.
-    """
-
-    def __init__(self) -> None:
-        self._missed_seconds = 0.0
-        self._first_remaining = 0
-
-    def is_worth_reading(self, surplus: float, seconds: float, remaining: int) -> bool:
-        """`surplus` is what asking the model would save just now."""
-        self._missed_seconds += surplus
-        self._first_remaining = self._first_remaining or remaining
-        written = self._first_remaining - remaining
-        return self._missed_seconds / (written + _DOUBTFUL_TOKENS) * min(remaining, _LIKELY_REST + written) >= seconds

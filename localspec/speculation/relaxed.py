@@ -1,14 +1,15 @@
-"""Lossy acceptance: a guess may stand although exact decoding would have written another token."""
+"""Lossy acceptance: a candidate may stand although exact decoding would have written another token."""
 
 from collections.abc import Callable
 
 import numpy as np
 
+from localspec.contracts.backend import Logits
 from localspec.data.request import BANNING_BIAS, Settings, parse_accept
 from localspec.speculation.sampling import softmax
-from localspec.speculation.types import Guess, Logits
+from localspec.speculation.tree import Candidate
 
-# A guess is not admitted if it would repeat a run of this many tokens of the reply, which is how loops are closed.
+# A candidate is not admitted if it would repeat a run of this many tokens of the reply, which is how loops are closed.
 _REPEAT_LENGTH = 3
 
 
@@ -28,26 +29,26 @@ class Relaxation:
         self._runs.add((*self._tail, token))
         self._tail = (*self._tail, token)[1 - _REPEAT_LENGTH :]
 
-    def admits(self, logits: Logits, guess: Guess, exact_token: int) -> bool:
-        is_forbidden = not np.isfinite(logits[guess.token]) or self._bias.get(guess.token, 0) <= BANNING_BIAS
-        if is_forbidden or self._is_end(exact_token) or (*self._tail, guess.token) in self._runs:
+    def admits(self, logits: Logits, candidate: Candidate, exact_token: int) -> bool:
+        is_forbidden = not np.isfinite(logits[candidate.token]) or self._bias.get(candidate.token, 0) <= BANNING_BIAS
+        if is_forbidden or self._is_end(exact_token) or (*self._tail, candidate.token) in self._runs:
             return False
-        is_admitted = self._is_close_enough(logits, guess)
+        is_admitted = self._is_close_enough(logits, candidate)
         self.admitted += is_admitted
         return is_admitted
 
-    def _is_close_enough(self, logits: Logits, guess: Guess) -> bool:
-        logit = logits[guess.token]
+    def _is_close_enough(self, logits: Logits, candidate: Candidate) -> bool:
+        logit = logits[candidate.token]
         if self._name == "top-k":
             # Of equal logits the lower id ranks first, as in greedy decoding.
             return bool(
-                np.count_nonzero(logits > logit) + np.count_nonzero(logits[: guess.token] == logit) < self._limit
+                np.count_nonzero(logits > logit) + np.count_nonzero(logits[: candidate.token] == logit) < self._limit
             )
         if self._name == "lenience":
             return bool(np.exp(logit - logits.max()) >= self._limit)
         if self._name == "threshold":
-            return bool(softmax(logits)[guess.token] >= self._limit)
-        if guess.logits is None:  # only a model that shares the target's tokens has a distribution to compare
+            return bool(softmax(logits)[candidate.token] >= self._limit)
+        if candidate.logits is None:  # only a model that shares the target's tokens has a distribution to compare
             return False
-        overlap = np.minimum(softmax(logits)[: len(guess.logits)], softmax(guess.logits)).sum()
+        overlap = np.minimum(softmax(logits)[: len(candidate.logits)], softmax(candidate.logits)).sum()
         return bool(1 - overlap <= self._limit)

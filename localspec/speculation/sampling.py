@@ -9,21 +9,23 @@ import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from localspec.contracts.backend import Logits
 from localspec.contracts.text import Constraint
 from localspec.data.request import Settings
-from localspec.errors import ModelError
-from localspec.speculation.types import Distribution, Logits
+from localspec.errors import InvalidInputError, LocalspecError, ModelError
 
 # How far back `repeat_penalty` looks, prompt included, as in llama.cpp.
 REPEAT_WINDOW = 64
 # Independent draws for one position and token.
-_SAMPLE_STREAM = 0
+SAMPLE_STREAM = 0
 ACCEPT_STREAM = 1
 RESIDUAL_STREAM = 2
+FIRST_DRAFT_STREAM = 3
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 _MIX_1 = 0xBF58476D1CE4E5B9
@@ -31,6 +33,23 @@ _MIX_2 = 0x94D049BB133111EB
 _BLOCK = 64
 _FEW_TOKENS = 16  # for which Python is quicker than NumPy
 _LOWEST = np.finfo(np.float32).min
+
+
+_CERTAINTY = np.ones(1)
+
+
+class Distribution(NamedTuple):
+    """The tokens that can be sampled, and their probabilities."""
+
+    tokens: NDArray[np.intp]
+    probabilities: NDArray[np.float64]
+
+    @classmethod
+    def certain(cls, token: int) -> "Distribution":
+        return cls(np.array([token]), _CERTAINTY)
+
+    def probability_of(self, token: int) -> float:
+        return float(self.probabilities[self.tokens == token].sum())
 
 
 class Sampler:
@@ -93,9 +112,7 @@ class Sampler:
         best = int(adjusted.argmax())
         top = float(adjusted[best])
         if not math.isfinite(top):
-            raise ModelError(
-                "No token can be chosen: logit_bias bans all that are allowed, or the model's file is damaged."
-            )
+            raise self._no_token(top)
         if self.is_greedy:
             return Distribution.certain(best)
         if settings.min_p and (few := self._left_by_min_p(adjusted, top)):
@@ -119,6 +136,11 @@ class Sampler:
         weights /= weights.sum()
         return Distribution(tokens, weights)
 
+    def _no_token(self, top: float) -> LocalspecError:
+        if top == -math.inf and -math.inf in self.settings.logit_bias.values():
+            return InvalidInputError("logit_bias bans all the tokens that may come next. Ban fewer.")
+        return ModelError(f"The model's best logit is {top}: its weights are damaged, or overflow on this hardware.")
+
     def _left_by_min_p(self, adjusted: Logits, top: float) -> Distribution | None:
         """The usual case, which needs no look at the rest: a few tokens, of which top-k and top-p cut none."""
         settings = self.settings
@@ -137,20 +159,20 @@ class Sampler:
         total = sum(weights)
         return Distribution(np.array([token for _, token in ranked]), np.array([weight / total for weight in weights]))
 
-    def noisy(self, distribution: Distribution, offset: int = 0, stream: int = _SAMPLE_STREAM) -> NDArray[np.float64]:
-        """Each probability times e to the Gumbel noise, `offset` tokens ahead. The largest is the sample."""
-        noise = self.uniform(distribution.tokens, offset, stream)
+    def noisy(self, distribution: Distribution, depth: int = 0, stream: int = SAMPLE_STREAM) -> NDArray[np.float64]:
+        """Each probability times e to the Gumbel noise, `depth` tokens ahead. The largest is the sample."""
+        noise = self.uniform(distribution.tokens, depth, stream)
         np.negative(np.log(noise, out=noise), out=noise)
         return np.divide(distribution.probabilities, noise, out=noise)
 
-    def sample(self, distribution: Distribution, offset: int = 0, stream: int = _SAMPLE_STREAM) -> int:
+    def sample(self, distribution: Distribution, depth: int = 0, stream: int = SAMPLE_STREAM) -> int:
         if len(distribution.tokens) == 1:
             return int(distribution.tokens[0])
-        return int(distribution.tokens[self.noisy(distribution, offset, stream).argmax()])
+        return int(distribution.tokens[self.noisy(distribution, depth, stream).argmax()])
 
-    def uniform(self, tokens: NDArray[np.intp], offset: int, stream: int) -> NDArray[np.float64]:
+    def uniform(self, tokens: NDArray[np.intp], depth: int, stream: int) -> NDArray[np.float64]:
         """A number strictly between 0 and 1 for each token: SplitMix64, indexed by token id."""
-        key = _mix(_mix(self._key + self._position + offset) + stream)
+        key = _mix(_mix(self._key + self._position + depth) + stream)
         if len(tokens) <= _FEW_TOKENS:
             return np.array([((_mix((token - 1) * _GOLDEN + key) >> 12) + 0.5) / 2**52 for token in tokens.tolist()])
         # In place, since a new array of a whole vocabulary costs more than the arithmetic on it.

@@ -14,6 +14,7 @@ import localspec
 from localspec.backend import devices, rpc
 from tests.conftest import ROOT
 from tests.support.contexts import NATIVE, all_logits
+from tests.support.engines import engine_of
 from tests.support.processes import DEADLINE, serving, working
 from tests.support.processes import localspec as run
 from tests.support.tiny_models import write_model
@@ -40,18 +41,18 @@ def deep(tmp_path_factory):
 @pytest.mark.parametrize(("gpu_layers", "counts"), [(None, [4, 4]), (4, [4, 2, 2])], ids=["full", "partial"])
 def test_offloaded_layers_give_the_same_logits(deep, tiny_draft, workers, gpu_layers, counts):
     with localspec.load(deep, draft=None) as local:
-        expected = all_logits(local._engine.target, TOKENS, 5)
+        expected = all_logits(engine_of(local).target, TOKENS, 5)
     with localspec.load(deep, draft=tiny_draft, rpc=workers, gpu_layers=gpu_layers) as model:
         assert (list(model.info.layers.values()), model.info.draft_layers) == (counts, {"CPU": 3})
         assert not model.info.identical_to_plain
         for width in 1, 5, 33:
-            assert np.abs(all_logits(model._engine.target, TOKENS, width) - expected).max() < 0.1
+            assert np.abs(all_logits(engine_of(model).target, TOKENS, width) - expected).max() < 0.1
 
 
 @without_gpu
 def test_our_kernels_take_the_layers_left_on_the_cpu(tiny, workers):
     with localspec.load(tiny, rpc=workers, gpu_layers=2) as model:
-        assert model._engine.target.matrices_on_our_kernels() == (7 if NATIVE else 0)
+        assert engine_of(model).target.matrices_on_our_kernels() == (7 if NATIVE else 0)
 
 
 @without_gpu

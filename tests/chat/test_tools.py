@@ -14,6 +14,7 @@ from localspec.data.messages import as_messages
 from localspec.data.request import Request, Settings
 from tests.chat.test_template import REAL_TEMPLATES
 from tests.support import agent
+from tests.support.engines import engine_of
 from tests.support.tiny_models import EOS, write_model
 
 SYNTAXES = {
@@ -81,8 +82,8 @@ def test_the_syntax_is_told_from_the_template():
 
 
 def test_what_the_template_writes_is_read_back(model):
-    prompter = model._engine.prompter
-    syntax = model._engine.prompter._syntax
+    prompter = engine_of(model).prompter
+    syntax = engine_of(model).prompter._syntax
     tools = [tool("run", {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}})]
     expected = [("run", ARGUMENTS), ("run", {"count": 3})][: 2 if syntax.separator else 1]
     turn = {"role": "assistant", "content": None, "tool_calls": [call(*each) for each in expected]}
@@ -121,8 +122,8 @@ def test_a_model_that_must_call_writes_valid_calls_whatever_is_drafted(model, ch
 
 
 def test_the_grammar_takes_free_text_and_nested_values(model):
-    prompter = model._engine.prompter
-    syntax = model._engine.prompter._syntax
+    prompter = engine_of(model).prompter
+    syntax = engine_of(model).prompter._syntax
     schema = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
     settings = Settings(tools=[tool("run", schema)], tool_choice="required", think=False)
     values = json.dumps(ARGUMENTS, ensure_ascii=False)
@@ -153,7 +154,7 @@ def test_an_agents_history_reaches_the_model(model):
     messages += [{"role": "tool", "tool_call_id": f"toolu_{n}", "content": f"Result {n}."} for n in (1, 2)]
     messages += [{"role": "assistant", "content": "Done."}, {"role": "system", "content": "Rule two."}, HI]
     request = Request(as_messages(messages), Settings(tools=[tool("first", SMALL)]))
-    text = model._engine.prompter._render(request.prompt, request)
+    text = engine_of(model).prompter._render(request.prompt, request)
     assert [
         word for word in ("Rule one", "teal", "plum", "Result 1", "Result 2", "Rule two", "blue") if word not in text
     ] == []
@@ -161,7 +162,7 @@ def test_an_agents_history_reaches_the_model(model):
 
 @pytest.mark.parametrize("think", [True, False])
 def test_thinking_follows_the_switch_and_comes_before_a_schema(model, think):
-    prompter = model._engine.prompter
+    prompter = engine_of(model).prompter
     request = Request([HI], Settings(chat_template_kwargs={"enable_thinking": think}, json_schema={"const": 1}))
     prepared = prompter.prepare(request)
     thinking = prompter.thinking
@@ -175,7 +176,7 @@ def test_thinking_follows_the_switch_and_comes_before_a_schema(model, think):
 
 def test_the_general_form_leaves_text_free_and_holds_a_call_once_begun(tmp_path):
     with localspec.load(write_model(tmp_path / "m.gguf", words=["▁"])) as loaded:
-        prompter = loaded._engine.prompter
+        prompter = engine_of(loaded).prompter
         allows = prompter.prepare(Request([HI], Settings(tools=agent.TOOLS))).constraint.allows
         good = 'So: <tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
         texts = "Just <b>text</b>", good, good.replace("clock", "other"), good[:20]
@@ -235,5 +236,5 @@ def test_how_the_reply_is_cut_into_tokens_changes_nothing(syntax, fragments, is_
 def test_a_suffix_goes_between_the_models_own_markers(tmp_path):
     markers = ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"]
     with localspec.load(write_model(tmp_path / "m.gguf", words=markers, controls=markers)) as loaded:
-        tokens = loaded._engine.prompter.tokens(Request("x", Settings(), suffix="y"))
-        assert tokens == loaded._engine.prompter.tokenize("<|fim_prefix|>x<|fim_suffix|>y<|fim_middle|>")
+        tokens = engine_of(loaded).prompter.tokens(Request("x", Settings(), suffix="y"))
+        assert tokens == engine_of(loaded).prompter.tokenize("<|fim_prefix|>x<|fim_suffix|>y<|fim_middle|>")

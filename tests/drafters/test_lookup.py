@@ -1,25 +1,26 @@
 import numpy as np
 import pytest
 
-from localspec.drafters import lookup
-from localspec.drafters.lookup import History, Lookup, SuffixIndex
+from localspec.drafters import suffix_index
+from localspec.drafters.lookup import Lookup
+from localspec.drafters.suffix_index import History, SuffixIndex
 
 
-def guess_after(text, history=None):
-    guess = Lookup(history).guess(list(text.encode()), [])
-    return guess and chr(guess.token)
+def candidate_after(text, history=None):
+    candidate = Lookup(history).candidate(list(text.encode()), [])
+    return candidate and chr(candidate.token)
 
 
 def test_the_longest_match_wins_over_the_latest():
-    assert guess_after("the quick fox1 a slow fox2 the quick fox") == "1"
+    assert candidate_after("the quick fox1 a slow fox2 the quick fox") == "1"
 
 
-def test_no_match_gives_no_guess():
-    assert guess_after("abcdef") is None
+def test_no_match_gives_no_candidate():
+    assert candidate_after("abcdef") is None
 
 
 def test_a_longer_match_is_surer():
-    short, long = (Lookup().guess(list(text), []) for text in (b"abcdefghX h", b"abcdefghX abcdefgh"))
+    short, long = (Lookup().candidate(list(text), []) for text in (b"abcdefghX h", b"abcdefghX abcdefgh"))
     assert short.token == long.token == ord("X")
     assert short.prior < long.prior
 
@@ -30,27 +31,27 @@ def test_a_copy_resumes_after_a_changed_token():
     text = list(source)
     for token in [*range(10), 99]:
         text.append(token)
-        guess = subject.guess(text, [])
-    assert guess.token == 60
-    assert subject.guess(text, [60]).token == 70
+        candidate = subject.candidate(text, [])
+    assert candidate.token == 60
+    assert subject.candidate(text, [60]).token == 70
 
 
 def test_history_supplies_earlier_replies_but_never_their_ends():
     history = History()
     history.add(b"hello world")
     history.add(b"other")
-    assert guess_after("say hello w", history) == "o"
-    assert guess_after("say hello w") is None
-    assert guess_after("world", history) is None
+    assert candidate_after("say hello w", history) == "o"
+    assert candidate_after("say hello w") is None
+    assert candidate_after("world", history) is None
 
 
 def test_history_is_bounded(monkeypatch):
-    monkeypatch.setattr(lookup, "_HISTORY_TOKENS", 100)
+    monkeypatch.setattr(suffix_index, "_HISTORY_TOKENS", 100)
     history = History()
     for start in range(0, 5000, 50):
         history.add(range(start, start + 50))
     assert sum(len(index.tokens) for index in history.indexes) < 400
-    assert Lookup(history).guess([4960, 4961, 4962], []).token == 4963
+    assert Lookup(history).candidate([4960, 4961, 4962], []).token == 4963
 
 
 def test_a_repetitive_text_does_not_lengthen_the_search():
@@ -64,5 +65,5 @@ def test_the_targets_last_logits_choose_between_matches(expected):
     subject = Lookup()
     logits = np.zeros(256, np.float32)
     logits[ord(expected)] = 12
-    subject.learn(logits)
-    assert chr(subject.guess(list(b"1aX 2aY 3a"), []).token) == expected
+    subject.note_logits(logits)
+    assert chr(subject.candidate(list(b"1aX 2aY 3a"), []).token) == expected

@@ -18,7 +18,7 @@ def predicted(prediction, draft_tokens=8, **engine):
 @pytest.mark.parametrize("lookup", [True, False])
 def test_a_right_prediction_is_accepted_from_its_start(lookup):
     usage = predicted(PLAIN, lookup=lookup)
-    # The target writes the first token, and then one in each round of nine.
+    # The target writes the first token, and then one in each step of nine.
     assert (usage.accepted_prediction_tokens, usage.rejected_prediction_tokens) == (149 - 17, 0)
 
 
@@ -43,10 +43,12 @@ def test_no_prediction_changes_the_text(prediction, lookup, length):
 
 
 def test_with_lookup_off_nothing_is_drafted_from_the_prompt():
-    def second_guess(uses_text):
-        return Lookup(prediction=[9], uses_text=uses_text).guess([1, 2, 3, 1], [2])
+    def second_candidate(uses_text):
+        lookup = Lookup(prediction=[9], uses_text=uses_text)
+        lookup.index([1, 2, 3, 1])
+        return lookup.candidate([1, 2, 3, 1], [2])
 
-    assert (second_guess(False), second_guess(True).token) == (None, 3)
+    assert (second_candidate(False), second_candidate(True).token) == (None, 3)
 
 
 def test_it_is_followed_from_its_first_token_when_the_prompt_is_cached():

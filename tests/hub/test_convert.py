@@ -11,6 +11,7 @@ from localspec.hub.convert import convert
 from localspec.hub.convert_tokenizer import original_tokenizer
 from localspec.hub.pull import cached_checkpoint
 from tests.support.contexts import all_logits, open_context
+from tests.support.engines import engine_of
 
 TEXTS = ["Hello, world! It's 2,048.5 km.", "naïve café 龘 🦜", "def f():\n\treturn  1\n\n", "<|im_start|>user\nhi"]
 
@@ -29,7 +30,7 @@ def tensors(path):
 def test_the_model_tokenizes_as_the_original_and_answers(checkpoint, unquantized):
     original = original_tokenizer(checkpoint["tokenizer.json"].read_text(encoding="utf-8"))
     with localspec.load(unquantized, ctx_size=256) as model:
-        assert [model._engine.prompter.tokenize(text) for text in TEXTS] == [
+        assert [engine_of(model).prompter.tokenize(text) for text in TEXTS] == [
             original.encode(text).ids for text in TEXTS
         ]
         assert "Paris" in model.chat("What is the capital of France?", temperature=0, max_tokens=20).text
@@ -73,7 +74,7 @@ def test_a_sentencepiece_tokenizer(checkpoint, tmp_path):
     convert(sources, tmp_path / "out.gguf", "Q8_0", "test")
     original = original_tokenizer(sources["tokenizer.json"].read_text(encoding="utf-8"))
     with localspec.load(tmp_path / "out.gguf", ctx_size=256, draft=None) as loaded:
-        assert loaded._engine.prompter.tokenize("low world Hello é") == original.encode("low world Hello é").ids
+        assert engine_of(loaded).prompter.tokenize("low world Hello é") == original.encode("low world Hello é").ids
 
 
 def test_llama_3_rope_scaling_slows_only_the_slow_rotations(checkpoint, tmp_path):

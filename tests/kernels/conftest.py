@@ -78,7 +78,7 @@ def session(request):
     """The installed kernels, in this process."""
     with closing(Session(kernel_library(), request.param, MAX_THREADS)) as opened:
         yield opened
-        assert not opened.failure()
+        assert not opened.take_failure()
 
 
 @pytest.fixture(params=list(filter(can_run, [*INSTRUCTION_SETS, *DRIVEN])))
@@ -93,4 +93,4 @@ def graph(request, driver_command):
     with Graph(ggml, MEGABYTES) as local, closing(Session(kernel_library(), isa, MAX_THREADS)) as opened:
         local.compute = lambda node, shape, threads=1: local.run(node, shape, opened, threads)
         yield local
-        assert (opened.failure(), opened.left_to_ggml()) == ("", [])
+        assert (opened.take_failure(), opened.left_to_ggml()) == ("", [])

@@ -21,7 +21,8 @@ template <class To, class Half, class From, class Convert> To by_halves(From fro
 }
 template <class Combine> float reduced(__m512 x, Combine combine) {
     float result = x[0];
-    for (int lane = 1; lane < 16; lane++) result = combine(result, x[lane]);
+    for (int lane = 1; lane < 16; lane++)
+        result = combine(result, x[lane]);
     return result;
 }
 

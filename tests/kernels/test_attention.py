@@ -101,3 +101,24 @@ def test_alibi_runs_on_ggml_with_its_own_cache_layout(session):
         ours, stock = (graph.run(next(nodes), (5, 4, 64), kernels) for kernels in (session, None))
     assert np.array_equal(ours, stock)
     assert session.left_to_ggml() == ["attention"]
+
+
+def test_deep_branches_and_tokens_that_see_one_another_give_what_they_give_alone(graph):
+    case = Case(graph)
+    for token, parent in {63: 61, 64: 63, 65: 62, 66: 64, 67: 60, 68: 67, 69: 63}.items():
+        case.visible[token] = case.visible[parent]
+        case.visible[token, token] = True
+    case.visible[70:] = True
+    together = case.run(slice(60, LENGTH))
+    assert np.abs(together - case.expected()[60:]).max() < 2e-5
+    for token in range(60, LENGTH):
+        assert np.array_equal(case.run(slice(token, token + 1))[0], together[token - 60])
+
+
+@pytest.mark.parametrize("spoilt", [2, 13])
+def test_a_nan_reaches_only_the_tokens_that_attend_to_its_cell(graph, spoilt):
+    case = Case(graph, window=6)
+    expected = case.run(slice(16))
+    case.values[spoilt] = np.nan
+    is_clear = ~case.visible[:16, spoilt]
+    assert np.array_equal(case.run(slice(16))[is_clear], expected[is_clear])

@@ -108,6 +108,6 @@ def test_ggml_reading_a_cache_in_our_layout_is_a_failure_not_garbage():
         queries = graph.floats(np.ones((1, 1, 64)))
         mask = graph.floats(np.zeros((1, 16)), "f16")
         graph.run(ggml.flash_attn_ext(graph.context, queries, keys, values, mask, 1, 0, 0), (64,), session)
-        assert not session.failure()
+        assert not session.take_failure()
         graph.run(ggml.mul_mat(graph.context, keys, queries), (16,), session)
-        assert "uses its cache" in session.failure()
+        assert "uses its cache" in session.take_failure()

@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from localspec.api.loading import load_engine
+from localspec.api.loading import load_model
+from localspec.contracts.backend import ChunkResult
 from localspec.data.messages import as_messages
 from localspec.data.options import LoadOptions
 from localspec.data.request import Settings
@@ -13,7 +14,9 @@ from localspec.measure.audit import audit
 from localspec.measure.prompts import Prompt, built_in
 from localspec.measure.sampling_test import SamplingTest
 from localspec.speculation import accept
-from localspec.speculation.types import Distribution, Guess
+from localspec.speculation.sampling import Distribution
+from localspec.speculation.tree import Candidate
+from localspec.speculation.verify import VerifiedToken
 from tests.support.contexts import needs_kernels
 from tests.support.fakes import FakeBackend, fake_engine, hashed_logits
 from tests.support.processes import localspec
@@ -25,7 +28,7 @@ SHORT = [Prompt("short", as_messages(f"Prompt {number}")) for number in range(3)
 @pytest.fixture(scope="module")
 def engine(tiny, tiny_draft):
     with ExitStack() as resources:
-        yield load_engine(LoadOptions(model=tiny, draft=tiny_draft, gpu_layers=0, threads=1), resources)[0]
+        yield load_model(LoadOptions(model=tiny, draft=tiny_draft, gpu_layers=0, threads=1), resources)[0]
 
 
 def passes(engine, rule):
@@ -56,22 +59,23 @@ def test_the_statistical_test_keeps_to_its_false_alarm_rate():
         test = SamplingTest()
         for _ in range(60):
             target, draft = (Distribution(np.arange(4), chance.dirichlet(np.ones(4))) for _ in range(2))
-            test(0, Guess(0, "draft", "any", 0.5, draft), None, target, chance.choice(4, p=target.probabilities))
+            token = chance.choice(4, p=target.probabilities)
+            test(VerifiedToken(token, 0, Candidate(0, "draft", "any", 0.5, draft), None, target))
         peaks.append(np.exp(max(test.log_evidence)))
     assert 0 < np.mean(np.array(peaks) >= 5) <= 1 / 5  # the same bound, at a level that so few audits can show
 
 
 class Rounding(FakeBackend):
-    def evaluate(self, feeds):
-        width = len(feeds[0].tokens)
-        return [rows + 0.3 * np.sin(np.arange(8) * width) if len(rows) else rows for rows in super().evaluate(feeds)]
+    def forward(self, chunks):
+        noise = 0.3 * np.sin(np.arange(8) * chunks[0].width)
+        return [ChunkResult(rows + noise if len(rows) else rows) for rows, _ in super().forward(chunks)]
 
 
 class BadRewind(FakeBackend):
-    def rewind(self, sequence, tokens):
-        cache = self.caches.setdefault(sequence, [])
-        del cache[max(len(tokens) - 1, 0) + bool(tokens) :]
-        return min(len(cache), max(len(tokens) - 1, 0))
+    def commit(self, sequence, path):
+        super().commit(sequence, path)
+        if path:
+            self.cached(sequence)[-1] ^= 1
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,7 @@ def test_rounding_is_told_from_a_lossy_rule_and_from_a_fault(backend, rule, is_i
 def test_real_rounding_on_stock_kernels_passes_where_a_lossy_rule_does_not(smol_135m):
     with ExitStack() as resources:
         options = LoadOptions(model=smol_135m, draft=smol_135m, kernel="off", gpu_layers=0, ctx_size=512)
-        engine = replace(load_engine(options, resources)[0], frozen_planner=None)
+        engine = replace(load_model(options, resources)[0], frozen_planner=None)
         for rule, is_lossless in ("exact", True), ("top-k:40", False):
             assert (
                 audit(engine, Settings(accept=rule, max_tokens=40), built_in(1)[:3], 1, False).data["lossless"]

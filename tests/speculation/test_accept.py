@@ -1,5 +1,6 @@
 """Exactness by enumeration: every way that a rule's random draws can fall, with its probability."""
 
+import dataclasses
 import itertools
 
 import numpy as np
@@ -8,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from localspec.speculation import accept
-from localspec.speculation.types import Distribution, Guess
+from localspec.speculation.sampling import Distribution
+from localspec.speculation.tree import Candidate
 
 
 class Draws:
@@ -24,8 +26,8 @@ class Draws:
     def uniform(self, *_):
         return [self]
 
-    def __lt__(self, chance):
-        self.coin_probability = min(chance, 1) if self.passes else 1 - min(chance, 1)
+    def __lt__(self, probability):
+        self.coin_probability = min(probability, 1) if self.passes else 1 - min(probability, 1)
         return self.passes
 
     def sample(self, distribution, **_):
@@ -45,8 +47,8 @@ def output_of(rule, target, draft, sampled_draft=True):
     output = np.zeros(size)
     for drafted, passes, sampled in itertools.product(proposal.tokens, (True, False), range(size)):
         draws = Draws(passes, sampled)
-        guess = Guess(drafted, "draft", "any", 0.5, proposal if sampled_draft else None)
-        token = rule.choose(draws, distribution_of(target), guess)
+        candidate = Candidate(drafted, "draft", "any", 0.5, proposal if sampled_draft else None)
+        token = rule.choose(draws, distribution_of(target), candidate)
         sample = 1 / size if draws.sample_probability is None else draws.sample_probability
         output[token] += proposal.probability_of(drafted) * draws.coin_probability * sample
     return output
@@ -68,7 +70,7 @@ def test_enumeration_catches_resampling_from_the_target(monkeypatch):
 
 def test_enumeration_catches_a_greedy_draft_passed_off_as_sampled():
     class Mislabelled(accept.Rejection):
-        def choose(self, sampler, target, guess):
-            return super().choose(sampler, target, guess._replace(token=0))
+        def choose(self, sampler, target, candidate):
+            return super().choose(sampler, target, dataclasses.replace(candidate, token=0))
 
     assert output_of(Mislabelled(), [5, 5], [8, 2]) == pytest.approx([0.625, 0.375])

@@ -3,16 +3,9 @@
 import numpy as np
 import pytest
 
-from localspec.data.request import Settings
-from localspec.drafters.combined import CombinedDrafter
-from localspec.drafters.model import DraftModel
 from localspec.speculation import costs
-from localspec.speculation.accept import RULES
-from localspec.speculation.job import Job
 from localspec.speculation.planner import Planner
-from localspec.speculation.round import run_round
-from localspec.speculation.sampling import Sampler
-from tests.support.fakes import FakeBackend
+from tests.support.fakes import Client, FakeBackend, fake_engine
 
 LUCK = np.random.default_rng(0).random(10_000)
 CURVES = {
@@ -37,16 +30,16 @@ class Simulation:
 
     def backend(self, logits_of, share):
         backend = FakeBackend(logits_of, context_size=10_000, batch_size=64)
-        evaluate = backend.evaluate
+        forward = backend.forward
         jitter = np.random.default_rng(0)
 
-        def timed(feeds):
-            width = len(feeds[0].tokens)
-            cost = self.cost(width) + self.change * (backend.widths[-1:] != [width])
-            self.now += share * cost * jitter.uniform(0.95, 1.05)
-            return evaluate(feeds)
+        def timed(chunks):
+            width = chunks[0].width
+            is_a_change = not backend.batches or backend.batches[-1][0].width != width
+            self.now += share * (self.cost(width) + self.change * is_a_change) * jitter.uniform(0.95, 1.05)
+            return forward(chunks)
 
-        backend.evaluate = timed
+        backend.forward = timed
         return backend
 
     def draft_logits(self, cache):
@@ -56,30 +49,19 @@ class Simulation:
     def seconds(self, forced, tokens=1500, planner=None):
         self.target = target = self.backend(lambda _: np.eye(8, dtype=np.float32)[0], 1)
         self.draft = self.backend(self.draft_logits, self.draft_share)
-        model = DraftModel(self.draft, 8, lambda: self.now)
+        planner = planner or self.new_planner()
+        client = Client(fake_engine(target, self.draft, lookup=False, planner=planner, clock=lambda: self.now))
         self.now = 0
-        job = Job(
-            sequence=0,
-            tokens=[0] * self.prompt,
-            cached=0,
-            remaining=tokens,
-            sampler=Sampler(Settings(temperature=0), [0]),
-            rule=RULES["exact"],
-            drafter=CombinedDrafter(None, model, forced, lambda _: False),
-            planner=planner or self.new_planner(),
-            write=self.write,
-        )
-        while not job.finished:
-            run_round(target, [job], lambda: self.now)
+        length = "auto" if forced is None else forced
+        request = client.submit("a" * self.prompt, temperature=0, max_tokens=tokens, draft_tokens=length)
+        while not client.events[request]:
+            client.step()
+        self.prefilled_before_the_first_token = sum(self.draft.widths)
+        client.finish()
         return self.now
 
     def new_planner(self):
         return Planner(costs.CostCurve(1, self.slopes), costs.CostCurve(self.draft_share, self.slopes))
-
-    def write(self, job, *_):
-        if len(job.tokens) == self.prompt + 1:
-            self.read_before_the_first_token = sum(self.draft.widths)
-        return False
 
 
 @pytest.mark.parametrize("curve", CURVES)
@@ -132,14 +114,14 @@ def test_it_keeps_to_one_width_where_a_change_is_dear():
     assert changes(0.5) < changes(0) / 3
 
 
-@pytest.mark.parametrize(("reply", "is_read"), [(8, False), (600, True)])
-def test_the_draft_reads_a_long_prompt_only_if_that_pays_and_never_before_the_first_token(reply, is_read):
+@pytest.mark.parametrize(("reply", "is_prefilled"), [(8, False), (600, True)])
+def test_the_draft_prefills_a_long_prompt_only_if_that_pays_and_never_before_the_first_token(reply, is_prefilled):
     simulation = Simulation("cpu", 0.08, lambda _: 0.9, prompt=1000)
     simulation.seconds(None, reply)
-    assert (sum(simulation.draft.widths) > 1000, simulation.read_before_the_first_token) == (is_read, 0)
+    assert (sum(simulation.draft.widths) > 1000, simulation.prefilled_before_the_first_token) == (is_prefilled, 0)
 
 
-def test_with_a_forced_length_the_draft_still_reads_a_batch_a_round():
+def test_with_a_forced_length_the_draft_still_prefills_a_batch_a_step():
     simulation = Simulation("cpu", 0.08, lambda _: 1, prompt=300)
     simulation.seconds(3, 14)
     assert simulation.target.widths[5:] == [1, 1, 1, 1, 4, 4, 1]

@@ -3,7 +3,7 @@ import pytest
 
 from localspec.data.request import Settings
 from localspec.speculation.relaxed import Relaxation
-from localspec.speculation.types import Guess
+from localspec.speculation.tree import Candidate
 from tests.support.fakes import END, FakeBackend, fake_engine, run, similar_logits
 
 P = np.array([0.5, 0.25, 0.125, 0.0625, 0.0625], np.float32)
@@ -13,8 +13,8 @@ def admitted(rule, logits=None, draft=None, exact_token=0, **settings):
     relaxation = Relaxation(Settings(accept=rule, **settings), lambda token: token == END)
     logits = np.log(P) if logits is None else logits
     draft = draft and np.log(np.array(draft, np.float32))
-    guesses = [Guess(token, "draft", "any", 0.5, logits=draft) for token in range(1, len(P))]
-    return [guess.token for guess in guesses if relaxation.admits(logits, guess, exact_token)]
+    candidates = [Candidate(token, "draft", "any", 0.5, logits=draft) for token in range(1, len(P))]
+    return [candidate.token for candidate in candidates if relaxation.admits(logits, candidate, exact_token)]
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from localspec import ModelError
+from localspec.contracts.backend import shared_prefix
 from localspec.data.request import Settings
 from localspec.speculation.sampling import REPEAT_WINDOW, Sampler
-from localspec.speculation.types import shared_prefix
 
 UNTRUNCATED = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0}
 
@@ -84,7 +84,7 @@ def test_samples_follow_the_distribution_and_positions_are_independent():
     for seed in range(draws):
         subject = sampler(seed=seed)
         distribution = subject.distribution(np.log(expected).astype(np.float32))
-        pairs[subject.sample(distribution), subject.sample(distribution, offset=1)] += 1
+        pairs[subject.sample(distribution), subject.sample(distribution, depth=1)] += 1
     for first, second in np.ndindex(3, 3):
         share = expected[first] * expected[second]
         assert abs(pairs[first, second] / draws - share) < 4 * math.sqrt(share * (1 - share) / draws)
@@ -92,7 +92,7 @@ def test_samples_follow_the_distribution_and_positions_are_independent():
 
 @pytest.mark.parametrize("logits", [[-np.inf, -np.inf], [np.nan, 1]])
 def test_logits_with_no_best_token_are_an_error(logits):
-    with pytest.raises(ModelError, match="No token can be chosen"):
+    with pytest.raises(ModelError, match=r"best logit is (-inf|nan)"):
         probabilities(logits)
 
 

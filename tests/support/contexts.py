@@ -11,7 +11,7 @@ from localspec.backend.devices import ThreadPool
 from localspec.backend.header import read_header
 from localspec.backend.model import Weights
 from localspec.backend.placement import place
-from localspec.speculation.types import Feed
+from localspec.contracts.backend import Chunk
 
 NATIVE = {"x86_64": "avx2", "amd64": "avx2", "aarch64": "neon", "arm64": "neon"}.get(platform.machine().lower())
 # On these CPUs a failure to load the kernels must fail the tests, not skip them.
@@ -31,4 +31,4 @@ def all_logits(context, tokens, width):
     """Every token's logits, from an empty cache, `width` tokens at a time."""
     context.rewind(0, ())
     chunks = [tokens[at : at + width] for at in range(0, len(tokens), width)]
-    return np.concatenate([context.evaluate([Feed(0, chunk, len(chunk))])[0].copy() for chunk in chunks])
+    return np.concatenate([context.forward([Chunk(0, chunk, len(chunk))])[0].logits.copy() for chunk in chunks])

@@ -12,49 +12,68 @@ namespace {
 
 template <class V, class Cache> struct Attention {
     using Floats = typename V::Floats;
-    static constexpr int kLanes = V::kLanes, kVectors = kCacheTile / kLanes;
+    static constexpr int kLanes = V::kLanes;
+    static constexpr int kVectors = kCacheTile / kLanes;
 
     // `queries` has the N queries' first elements, then their second, and so on.
-    template <int N> static LOCALSPEC_INLINE void score_tile(const float *queries, const CacheHead keys, int cell, float *out, size_t row_floats) {
+    template <int N>
+    static LOCALSPEC_INLINE void score_tile(const float *queries, const CacheHead keys, int cell, float *out,
+                                            size_t row_floats) {
         const uint8_t *tile = Cache::key_tile(keys, cell);
         Floats dots[N][kVectors];
-        UNROLLED for (int q = 0; q < N; q++) UNROLLED for (int v = 0; v < kVectors; v++) dots[q][v] = V::splat(0);
+        UNROLLED_FOR (int q = 0; q < N; q++)
+            UNROLLED_FOR (int v = 0; v < kVectors; v++)
+                dots[q][v] = V::splat(0);
         for (int i = 0; i < keys.size; i += 2, queries += 2 * N) {
             V::prefetch(reinterpret_cast<uintptr_t>(Cache::key_row(tile, i)) + kPrefetchBytes * 4);
-            UNROLLED for (int j = 0; j < 2; j++) {
+            UNROLLED_FOR (int j = 0; j < 2; j++) {
                 Floats cells[kVectors];
-                UNROLLED for (int v = 0; v < kVectors; v++) cells[v] = Cache::load_keys(keys, tile, i + j, v * kLanes);
-                UNROLLED for (int q = 0; q < N; q++)
-                    UNROLLED for (int v = 0; v < kVectors; v++) dots[q][v] = V::mul_add(cells[v], V::splat(queries[j * N + q]), dots[q][v]);
+                UNROLLED_FOR (int v = 0; v < kVectors; v++)
+                    cells[v] = Cache::load_keys(keys, tile, i + j, v * kLanes);
+                UNROLLED_FOR (int q = 0; q < N; q++)
+                    UNROLLED_FOR (int v = 0; v < kVectors; v++)
+                        dots[q][v] = V::mul_add(cells[v], V::splat(queries[j * N + q]), dots[q][v]);
             }
         }
-        UNROLLED for (int q = 0; q < N; q++) UNROLLED for (int v = 0; v < kVectors; v++) V::store(out + q * row_floats + v * kLanes, dots[q][v]);
+        UNROLLED_FOR (int q = 0; q < N; q++)
+            UNROLLED_FOR (int v = 0; v < kVectors; v++)
+                V::store(out + q * row_floats + v * kLanes, dots[q][v]);
     }
 
-    template <int N> static void score(const AttentionTask &task, const int32_t *cells, int count) {
+    template <int N> static void score(const AttentionTask &task, float *scores, const int32_t *cells, int count) {
         const int size = task.keys.size;
         float queries[kMaxHead * N];
-        for (int i = 0; i < size; i++) UNROLLED for (int q = 0; q < N; q++) queries[i * N + q] = task.queries[q].values[i] * task.scale;
+        for (int i = 0; i < size; i++)
+            UNROLLED_FOR (int q = 0; q < N; q++)
+                queries[i * N + q] = task.queries[q].values[i] * task.scale;
         for (int c = 0; c < count;) {
             const int first_cell = cells[c] / kCacheTile * kCacheTile;
             // Usually the tile's cells come next, in order. Otherwise ours are picked out of it.
             int32_t disorder = count - c < kCacheTile;
-            if (!disorder) UNROLLED for (int i = 0; i < kCacheTile; i++) disorder |= cells[c + i] ^ (first_cell + i);
+            if (!disorder)
+                UNROLLED_FOR (int i = 0; i < kCacheTile; i++)
+                    disorder |= cells[c + i] ^ (first_cell + i);
             float tile[N][kCacheTile];
-            score_tile<N>(queries, task.keys, first_cell, disorder ? tile[0] : task.scores + c, disorder ? kCacheTile : task.score_row_floats);
-            if (!disorder) c += kCacheTile;
-            else for (; c < count && cells[c] / kCacheTile * kCacheTile == first_cell; c++)
-                for (int q = 0; q < N; q++) task.scores[q * task.score_row_floats + c] = tile[q][cells[c] - first_cell];
+            score_tile<N>(queries, task.keys, first_cell, disorder ? tile[0] : scores + c,
+                          disorder ? kCacheTile : task.score_row_floats);
+            if (!disorder)
+                c += kCacheTile;
+            else
+                for (; c < count && cells[c] / kCacheTile * kCacheTile == first_cell; c++)
+                    for (int q = 0; q < N; q++)
+                        scores[q * task.score_row_floats + c] = tile[q][cells[c] - first_cell];
         }
     }
 
     // Turns scores into weights, and returns what they must be divided by.
     static float softmax(float *scores, int count, float softcap, float sink) {
         if (softcap != 0)
-            for (int i = 0; i < count; i++) scores[i] = softcap * tanhf(scores[i] / softcap);
+            for (int i = 0; i < count; i++)
+                scores[i] = softcap * tanhf(scores[i] / softcap);
         V::store(scores + count, V::splat(-INFINITY));
         Floats largest = V::splat(sink);
-        for (int i = 0; i < count; i += kLanes) largest = V::max(largest, V::load(scores + i));
+        for (int i = 0; i < count; i += kLanes)
+            largest = V::max(largest, V::load(scores + i));
         const float top = V::max_of(largest);
         Floats total = V::splat(0);
         for (int i = 0; i < count; i += kLanes) {
@@ -65,56 +84,104 @@ template <class V, class Cache> struct Attention {
         return V::sum_of(total) + expf(sink - top);
     }
 
-    // Sums `Planes` planes of the values, from `first_plane` on, for every query.
+    // Adds `Planes` planes of some cells' values, from `first_plane` on, to every query's output.
     template <int N, int Planes>
-    static void add_values(const AttentionTask &task, const int32_t *cells, int count, int first_plane, const float *totals) {
+    static void add_shared_values(const AttentionTask &task, const float *weights, const int32_t *cells, int count,
+                                  int first_plane) {
         const size_t row_floats = task.score_row_floats;
         const CacheHead head = task.values;
-        const float *weights = task.scores;
+        const int first = first_plane * kCacheTile;
         Floats sums[N][Planes * kVectors];
-        UNROLLED for (int q = 0; q < N; q++) UNROLLED for (int v = 0; v < Planes * kVectors; v++) sums[q][v] = V::splat(0);
+        UNROLLED_FOR (int q = 0; q < N; q++)
+            UNROLLED_FOR (int v = 0; v < Planes * kVectors; v++)
+                sums[q][v] = V::load(task.queries[q].output + first + v * kLanes);
         for (int c = 0; c < count; c++) {
-            UNROLLED for (int p = 0; p < Planes; p++) {
-                V::prefetch(reinterpret_cast<uintptr_t>(Cache::value_row(head, first_plane + p, cells[c])) + kPrefetchBytes * 2);
+            UNROLLED_FOR (int p = 0; p < Planes; p++) {
+                V::prefetch(reinterpret_cast<uintptr_t>(Cache::value_row(head, first_plane + p, cells[c])) +
+                            kPrefetchBytes * 2);
                 Floats values[kVectors];
-                UNROLLED for (int v = 0; v < kVectors; v++) values[v] = Cache::load_values(head, first_plane + p, cells[c], v * kLanes);
-                UNROLLED for (int q = 0; q < N; q++)
-                    UNROLLED for (int v = 0; v < kVectors; v++)
-                        sums[q][p * kVectors + v] = V::mul_add(values[v], V::splat(weights[q * row_floats + c]), sums[q][p * kVectors + v]);
+                UNROLLED_FOR (int v = 0; v < kVectors; v++)
+                    values[v] = Cache::load_values(head, first_plane + p, cells[c], v * kLanes);
+                UNROLLED_FOR (int q = 0; q < N; q++)
+                    UNROLLED_FOR (int v = 0; v < kVectors; v++)
+                        sums[q][p * kVectors + v] =
+                            V::mul_add(values[v], V::splat(weights[q * row_floats + c]), sums[q][p * kVectors + v]);
             }
         }
-        UNROLLED for (int q = 0; q < N; q++)
-            UNROLLED for (int v = 0; v < Planes * kVectors; v++)
-                V::store(task.queries[q].output + first_plane * kCacheTile + v * kLanes, V::mul(sums[q][v], V::splat(1 / totals[q])));
+        UNROLLED_FOR (int q = 0; q < N; q++)
+            UNROLLED_FOR (int v = 0; v < Planes * kVectors; v++)
+                V::store(task.queries[q].output + first + v * kLanes, sums[q][v]);
+    }
+
+    // A cell that only some queries attend to is added for those alone: a weight of zero would let its NaN through.
+    static void add_own_value(const CacheHead head, int cell, float weight, float *output) {
+        for (int i = 0; i < head.size; i += kLanes)
+            V::store(output + i, V::mul_add(Cache::load_values(head, i / kCacheTile, cell, i % kCacheTile),
+                                            V::splat(weight), V::load(output + i)));
+    }
+
+    // Indexes into the run's list of cells.
+    struct Span {
+        int begin, end;
+    };
+
+    // Turns the query's scores into weights, and sums the values before the shared ones. `row` is by index too.
+    static float begin_sum(const AttentionTask &task, const Query &query, float *row, Span shared) {
+        const Window window = query.window;
+        for (int i = 0; i < window.extra_count; i++)
+            row[window.end + i] = row[task.extras[window.first_extra + i]];
+        const float total =
+            softmax(row + window.begin, window.end + window.extra_count - window.begin, task.softcap, query.sink);
+        for (int i = 0; i < task.values.size; i += kLanes)
+            V::store(query.output + i, V::splat(0));
+        for (int c = window.begin; c < shared.begin && c < window.end; c++)
+            add_own_value(task.values, task.cells[c], row[c], query.output);
+        return total;
+    }
+
+    static void end_sum(const AttentionTask &task, const Query &query, const float *row, Span shared, float total) {
+        const Window window = query.window;
+        for (int c = shared.end; c < window.end; c++)
+            add_own_value(task.values, task.cells[c], row[c], query.output);
+        for (int i = 0; i < window.extra_count; i++)
+            add_own_value(task.values, task.cells[task.extras[window.first_extra + i]], row[window.end + i],
+                          query.output);
+        for (int i = 0; i < task.values.size; i += kLanes)
+            V::store(query.output + i, V::mul(V::load(query.output + i), V::splat(1 / total)));
     }
 
     template <int N> static void attend(const AttentionTask &task) {
-        int origin = task.queries[0].window.begin;
-        for (int q = 1; q < N; q++) origin = task.queries[q].window.begin < origin ? task.queries[q].window.begin : origin;
-        const int count = task.queries[N - 1].window.last + 1 - origin;
-        const int32_t *cells = task.cells + origin;
-        score<N>(task, cells, count);
-
-        float totals[N];
+        Span all = {INT32_MAX, 0};
+        Span shared = {0, INT32_MAX};
         for (int q = 0; q < N; q++) {
             const Window window = task.queries[q].window;
-            const int begin = window.begin - origin, end = window.end - origin, last = window.last - origin;
-            float *row = task.scores + q * task.score_row_floats;
-            row[end - 1] = row[last];
-            totals[q] = softmax(row + begin, end - begin, task.softcap, task.queries[q].sink);
-            // A weight of zero leaves a sum as it was, so the queries can share one pass over the values.
-            const float last_weight = row[end - 1];
-            for (int c = 0; c < begin; c++) row[c] = 0;
-            for (int c = end - 1; c < count; c++) row[c] = 0;
-            row[last] = last_weight;
+            const int end =
+                window.extra_count ? task.extras[window.first_extra + window.extra_count - 1] + 1 : window.end;
+            all = {smaller(all.begin, window.begin), larger(all.end, end)};
+            shared = {larger(shared.begin, window.begin), smaller(shared.end, window.end)};
         }
+        shared.end = larger(shared.begin, shared.end);
+        score<N>(task, task.scores + all.begin, task.cells + all.begin, all.end - all.begin);
 
-        constexpr int most_planes = 4 * N <= V::kTileTokens ? 4 : 2 * N <= V::kTileTokens ? 2 : 1;
+        float totals[N];
+        for (int q = 0; q < N; q++)
+            totals[q] = begin_sum(task, task.queries[q], task.scores + q * task.score_row_floats, shared);
+        constexpr int max_planes = 4 * N <= V::kTileTokens ? 4 : 2 * N <= V::kTileTokens ? 2 : 1;
         const int planes = task.values.size / kCacheTile;
+        const int count = shared.end - shared.begin;
+        const float *weights = task.scores + shared.begin;
+        const int32_t *cells = task.cells + shared.begin;
         int plane = 0;
-        for (; plane + most_planes <= planes; plane += most_planes) add_values<N, most_planes>(task, cells, count, plane, totals);
-        for (; plane < planes; plane++) add_values<N, 1>(task, cells, count, plane, totals);
+        for (; plane + max_planes <= planes; plane += max_planes)
+            add_shared_values<N, max_planes>(task, weights, cells, count, plane);
+        for (; plane < planes; plane++)
+            add_shared_values<N, 1>(task, weights, cells, count, plane);
+        for (int q = 0; q < N; q++)
+            end_sum(task, task.queries[q], task.scores + q * task.score_row_floats, shared, totals[q]);
     }
+
+    static int smaller(int a, int b) { return a < b ? a : b; }
+    static int larger(int a, int b) { return a > b ? a : b; }
 
     template <int... N> static constexpr AttentionKernels kernels(std::integer_sequence<int, N...>) {
         return {Cache::store_key, Cache::store_value, {attend<N + 1>...}};

@@ -38,7 +38,8 @@ void clear(Buffer *buffer, uint8_t value) {
     const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
     const size_t head = -reinterpret_cast<uintptr_t>(buffer->data) % page;
     size_t dropped = (buffer->size - head) / page * page;
-    if (value != 0 || madvise(buffer->data + head, dropped, MADV_DONTNEED) != 0) dropped = 0;
+    if (value != 0 || madvise(buffer->data + head, dropped, MADV_DONTNEED) != 0)
+        dropped = 0;
     std::memset(buffer->data, value, head);
     std::memset(buffer->data + head + dropped, value, buffer->size - head - dropped);
 }
@@ -46,7 +47,8 @@ void clear(Buffer *buffer, uint8_t value) {
 Buffer *allocate(BufferType *type, size_t size) {
     Buffer *buffer = ggml_allocate(type, size);
     // These fields lie behind the functions, so they show that the layout is the one above.
-    if (buffer && size >= kLeastBytes && buffer->type == type && buffer->size == size) buffer->clear = clear;
+    if (buffer && size >= kLeastBytes && buffer->type == type && buffer->size == size)
+        buffer->clear = clear;
     return buffer;
 }
 
@@ -54,7 +56,8 @@ Buffer *allocate(BufferType *type, size_t size) {
 
 void zero_lazily(BufferType *type) {
     static std::atomic<bool> done;
-    if (!done.exchange(true)) ggml_allocate = type->allocate, type->allocate = allocate;
+    if (!done.exchange(true))
+        ggml_allocate = type->allocate, type->allocate = allocate;
 }
 
 }  // namespace localspec

@@ -17,7 +17,8 @@ struct Cache {
     Role role = Role::Undecided;
     Tensor *first_write = nullptr;  // while undecided
     char *data = nullptr;
-    int64_t head_size = 0, heads = 0;
+    int64_t head_size = 0;
+    int64_t heads = 0;
     size_t cell_bytes = 0;
     const AttentionKernels *kernels = nullptr;
 
@@ -29,7 +30,8 @@ struct Cache {
     bool is_ours() const { return role == Role::Keys || role == Role::Values; }
     CacheHead head(int64_t index) const {
         const size_t cells = written_at.size();
-        return {reinterpret_cast<uint8_t *>(data) + index * (cell_bytes / heads) * cells, cells, static_cast<int>(head_size)};
+        return {reinterpret_cast<uint8_t *>(data) + index * (cell_bytes / heads) * cells, cells,
+                static_cast<int>(head_size)};
     }
 };
 

@@ -14,12 +14,18 @@ template <class V> struct HalfCache {
     using Floats = typename V::Floats;
     static constexpr int kBytes = 2;
 
-    static LOCALSPEC_INLINE uint8_t *key_tile(const CacheHead &head, int cell) { return head.data + size_t{kBytes} * (cell / kCacheTile * kCacheTile) * head.size; }
-    static LOCALSPEC_INLINE const uint8_t *key_row(const uint8_t *tile, int element) { return tile + kBytes * element * kCacheTile; }
+    static LOCALSPEC_INLINE uint8_t *key_tile(const CacheHead &head, int cell) {
+        return head.data + size_t{kBytes} * (cell / kCacheTile * kCacheTile) * head.size;
+    }
+    static LOCALSPEC_INLINE const uint8_t *key_row(const uint8_t *tile, int element) {
+        return tile + kBytes * element * kCacheTile;
+    }
     static LOCALSPEC_INLINE Floats load_keys(const CacheHead &, const uint8_t *tile, int element, int first_cell) {
         return V::load_f16(key_row(tile, element) + kBytes * first_cell);
     }
-    static LOCALSPEC_INLINE uint8_t *value_row(const CacheHead &head, int plane, int cell) { return head.data + kBytes * (plane * head.cells + cell) * kCacheTile; }
+    static LOCALSPEC_INLINE uint8_t *value_row(const CacheHead &head, int plane, int cell) {
+        return head.data + kBytes * (plane * head.cells + cell) * kCacheTile;
+    }
     static LOCALSPEC_INLINE Floats load_values(const CacheHead &head, int plane, int cell, int first_element) {
         return V::load_f16(value_row(head, plane, cell) + kBytes * first_element);
     }
@@ -29,7 +35,8 @@ template <class V> struct HalfCache {
         for (int i = 0; i < head.size; i += V::kLanes) {
             uint16_t halves[V::kLanes];
             V::store_f16(halves, V::load(key + i));
-            UNROLLED for (int j = 0; j < V::kLanes; j++) write(out + kBytes * (i + j) * kCacheTile, halves[j]);
+            UNROLLED_FOR (int j = 0; j < V::kLanes; j++)
+                write(out + kBytes * (i + j) * kCacheTile, halves[j]);
         }
     }
 
@@ -46,28 +53,37 @@ template <class V> struct ByteCache {
     using Floats = typename V::Floats;
 
     static LOCALSPEC_INLINE uint8_t *key_tile(const CacheHead &head, int cell) {
-        return head.data + static_cast<size_t>(cell / kCacheTile * kCacheTile) * (head.size + 2 * head.size / kBlockColumns);
+        return head.data +
+               static_cast<size_t>(cell / kCacheTile * kCacheTile) * (head.size + 2 * head.size / kBlockColumns);
     }
-    static LOCALSPEC_INLINE const uint8_t *key_row(const uint8_t *tile, int element) { return tile + element * kCacheTile; }
+    static LOCALSPEC_INLINE const uint8_t *key_row(const uint8_t *tile, int element) {
+        return tile + element * kCacheTile;
+    }
     static LOCALSPEC_INLINE int key_scale_at(const CacheHead &head, int element, int cell) {
         return head.size * kCacheTile + 2 * (element / kBlockColumns * kCacheTile + cell);
     }
     static LOCALSPEC_INLINE Floats load_keys(const CacheHead &head, const uint8_t *tile, int element, int first_cell) {
-        return V::mul(V::to_floats(V::load_int8(key_row(tile, element) + first_cell)), V::load_f16(tile + key_scale_at(head, element, first_cell)));
+        return V::mul(V::to_floats(V::load_int8(key_row(tile, element) + first_cell)),
+                      V::load_f16(tile + key_scale_at(head, element, first_cell)));
     }
-    static LOCALSPEC_INLINE uint8_t *value_row(const CacheHead &head, int plane, int cell) { return head.data + (plane * head.cells + cell) * kCacheTile; }
+    static LOCALSPEC_INLINE uint8_t *value_row(const CacheHead &head, int plane, int cell) {
+        return head.data + (plane * head.cells + cell) * kCacheTile;
+    }
     static LOCALSPEC_INLINE uint8_t *value_scale(const CacheHead &head, int plane, int cell) {
         return head.data + head.size * head.cells + 2 * (plane / (kBlockColumns / kCacheTile) * head.cells + cell);
     }
     static LOCALSPEC_INLINE Floats load_values(const CacheHead &head, int plane, int cell, int first_element) {
-        return V::mul(V::to_floats(V::load_int8(value_row(head, plane, cell) + first_element)), V::splat_f16(value_scale(head, plane, cell)));
+        return V::mul(V::to_floats(V::load_int8(value_row(head, plane, cell) + first_element)),
+                      V::splat_f16(value_scale(head, plane, cell)));
     }
 
     static void store_key(const float *key, const CacheHead &head, int cell) {
-        uint8_t *tile = key_tile(head, cell), codes[kBlockColumns];
+        uint8_t *tile = key_tile(head, cell);
+        uint8_t codes[kBlockColumns];
         for (int i = 0; i < head.size; i += kBlockColumns) {
             write(tile + key_scale_at(head, i, cell % kCacheTile), quantize_block(key + i, codes));
-            for (int j = 0; j < kBlockColumns; j++) tile[(i + j) * kCacheTile + cell % kCacheTile] = codes[j];
+            for (int j = 0; j < kBlockColumns; j++)
+                tile[(i + j) * kCacheTile + cell % kCacheTile] = codes[j];
         }
     }
 
@@ -75,7 +91,8 @@ template <class V> struct ByteCache {
         uint8_t codes[kBlockColumns];
         for (int i = 0; i < head.size; i += kBlockColumns) {
             write(value_scale(head, i / kCacheTile, cell), quantize_block(value + i, codes));
-            for (int j = 0; j < kBlockColumns; j += kCacheTile) std::memcpy(value_row(head, (i + j) / kCacheTile, cell), codes + j, kCacheTile);
+            for (int j = 0; j < kBlockColumns; j += kCacheTile)
+                std::memcpy(value_row(head, (i + j) / kCacheTile, cell), codes + j, kCacheTile);
         }
     }
 

@@ -52,7 +52,11 @@ unsigned saved_registers() {
 bool has(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
 bool has_avx2() {
-    constexpr unsigned kFma = 1 << 12, kOsXsave = 1 << 27, kF16c = 1 << 29, kAvx2Bit = 1 << 5, kYmm = 0x06;
+    constexpr unsigned kFma = 1 << 12;
+    constexpr unsigned kOsXsave = 1 << 27;
+    constexpr unsigned kF16c = 1 << 29;
+    constexpr unsigned kAvx2Bit = 1 << 5;
+    constexpr unsigned kYmm = 0x06;
     return cpuid(0, 0).eax >= 7 && has(cpuid(1, 0).ecx, kFma | kOsXsave | kF16c) && has(saved_registers(), kYmm) &&
            has(cpuid(7, 0).ebx, kAvx2Bit);
 }
@@ -69,8 +73,14 @@ constexpr bool kEmulated = false;
 }
 
 [[maybe_unused]] bool has_avx512() {
-    constexpr unsigned kF = 1 << 16, kDq = 1 << 17, kBw = 1 << 30, kVl = 1u << 31, kVnni = 1 << 11, kZmm = 0xe0;
-    return has_avx2() && (kEmulated || (has(saved_registers(), kZmm) && has(cpuid(7, 0).ebx, kF | kDq | kBw | kVl) && has(cpuid(7, 0).ecx, kVnni)));
+    constexpr unsigned kF = 1 << 16;
+    constexpr unsigned kDq = 1 << 17;
+    constexpr unsigned kBw = 1 << 30;
+    constexpr unsigned kVl = 1u << 31;
+    constexpr unsigned kVnni = 1 << 11;
+    constexpr unsigned kZmm = 0xe0;
+    return has_avx2() && (kEmulated || (has(saved_registers(), kZmm) && has(cpuid(7, 0).ebx, kF | kDq | kBw | kVl) &&
+                                        has(cpuid(7, 0).ecx, kVnni)));
 }
 
 #ifdef LOCALSPEC_AVX512
@@ -78,7 +88,8 @@ const Isa *best_avx512() {
 #ifdef LOCALSPEC_AVX512BF16
     constexpr unsigned kBf16 = 1 << 5;
     static const Isa with_bf16 = [](Isa isa) { return isa.paired_bf16 = &kAvx512Bf16, isa; }(kAvx512);
-    if (cpuid(7, 0).eax >= 1 && has(cpuid(7, 1).eax, kBf16)) return &with_bf16;
+    if (cpuid(7, 0).eax >= 1 && has(cpuid(7, 1).eax, kBf16))
+        return &with_bf16;
 #endif
     return &kAvx512;
 }
@@ -107,16 +118,20 @@ static bool has_dot_product() {
 
 const Isa *find_isa([[maybe_unused]] const char *name) {
 #ifdef LOCALSPEC_AVX2
-    if (!std::strcmp(name, "avx2") && has_avx2()) return &kAvx2;
+    if (!std::strcmp(name, "avx2") && has_avx2())
+        return &kAvx2;
 #endif
 #ifdef LOCALSPEC_AVXVNNI
-    if (!std::strcmp(name, "avxvnni") && has_avxvnni()) return &kAvxVnni;
+    if (!std::strcmp(name, "avxvnni") && has_avxvnni())
+        return &kAvxVnni;
 #endif
 #ifdef LOCALSPEC_AVX512
-    if (!std::strcmp(name, "avx512") && has_avx512()) return best_avx512();
+    if (!std::strcmp(name, "avx512") && has_avx512())
+        return best_avx512();
 #endif
 #ifdef LOCALSPEC_NEON
-    if (!std::strcmp(name, "neon") && has_dot_product()) return &kNeon;
+    if (!std::strcmp(name, "neon") && has_dot_product())
+        return &kNeon;
 #endif
     return nullptr;
 }

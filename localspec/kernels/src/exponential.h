@@ -15,7 +15,8 @@ template <class V> LOCALSPEC_INLINE typename V::Floats exponential(typename V::F
     const auto rest = V::mul_sub_from(V::to_floats(powers), V::splat(0.69314718f), x);
     constexpr float kTaylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
     auto sum = V::splat(1 / 720.f);
-    UNROLLED for (int i = 0; i < 6; i++) sum = V::mul_add(sum, rest, V::splat(kTaylor[i]));
+    UNROLLED_FOR (int i = 0; i < 6; i++)
+        sum = V::mul_add(sum, rest, V::splat(kTaylor[i]));
     return V::mul(sum, V::power_of_two(powers));
 }
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <exception>
 #include <new>
+#include <utility>
 
 #include "buffers.h"
 #include "session.h"
@@ -18,9 +19,11 @@ namespace {
 
 void offer(Session &session, Tensor *node) {
     const OpIds &ops = session.ids.ops;
-    if (visit_cache_write(session, node)) return;
+    if (visit_cache_write(session, node))
+        return;
     if (node->op == ops.flash_attn) {
-        if (take_attention(session, node)) return;
+        if (take_attention(session, node))
+            return;
         session.left_to_ggml.insert("attention");
     } else if (node->op != ops.mul_mat && node->op != ops.mul_mat_id) {
         take_row_operation(session, node);
@@ -28,41 +31,51 @@ void offer(Session &session, Tensor *node) {
         session.left_to_ggml.insert(node->src[0]->name);
     }
     for (const Tensor *source : node->src)
-        if (Cache *cache = source ? cache_behind(session, source) : nullptr) leave_to_ggml(session, *cache);
+        if (Cache *cache = source ? cache_behind(session, source) : nullptr)
+            leave_to_ggml(session, *cache);
 }
 
 // Beside a GPU we take only the products that the CPU was given, which are those whose results lie in host memory.
 // Caches keep llama.cpp's layout, since the scheduler may copy any of them to the GPU.
 void offer_beside_gpu(Session &session, Tensor *node) {
     const OpIds &ops = session.ids.ops;
-    if ((node->op == ops.mul_mat || node->op == ops.mul_mat_id) && node->buffer && session.is_host(node->buffer)) take_product(session, node);
+    if ((node->op == ops.mul_mat || node->op == ops.mul_mat_id) && node->buffer && session.is_host(node->buffer))
+        take_product(session, node);
 }
 
 // As ggml sees it.
 bool has_work(const OpIds &ops, const Tensor *node) {
     const bool is_empty = std::find(node->ne, node->ne + 4, 0) != node->ne + 4;
-    return (node->flags & kComputeFlag) && !is_empty && node->op != ops.view && node->op != ops.reshape && node->op != ops.permute;
+    return (node->flags & kComputeFlag) && !is_empty && node->op != ops.view && node->op != ops.reshape &&
+           node->op != ops.permute;
 }
 
 void visit(Session &session, Tensor *node) {
-    if (!has_work(session.ids.ops, node) || resume_chain(session, node)) return;
+    if (!has_work(session.ids.ops, node) || resume_chain(session, node))
+        return;
     session.is_host ? offer_beside_gpu(session, node) : offer(session, node);
-    if (!session.open_chain || session.open_chain->back().node != node) session.open_chain = nullptr;
+    if (!session.open_chain || session.open_chain->back().node != node)
+        session.open_chain = nullptr;
 }
 
 }  // namespace
 
 // For llama_context_params.cb_eval. It asks for no node's result, so the graph still runs in one piece.
 EXPORT bool localspec_visit(Tensor *node, bool ask, void *user) {
-    if (!ask) return true;
+    if (!ask)
+        return true;
     Session &session = *static_cast<Session *>(user);
     try {
         visit(session, node);
+        return false;
     } catch (const std::bad_alloc &) {
         session.failure = "out of memory";
     } catch (const std::exception &) {
         session.failure = "the kernels do not understand its attention mask";
     }
+    // The graph may be used again, so nothing half made may stay.
+    session.open_chain = nullptr;
+    session.runs_are_spent = true;
     return false;
 }
 
@@ -84,18 +97,20 @@ EXPORT int localspec_repacked_matrices(const Session *session) { return static_c
 
 EXPORT void localspec_close(Session *session) { delete session; }
 
-EXPORT const char *localspec_failure(const Session *session) { return session->failure; }
+EXPORT const char *localspec_take_failure(Session *session) { return std::exchange(session->failure, nullptr); }
 
 EXPORT const char *localspec_left_to_ggml(const Session *session, int index) {
     for (const std::string &name : session->left_to_ggml)
-        if (index-- == 0) return name.c_str();
+        if (index-- == 0)
+            return name.c_str();
     return nullptr;
 }
 
 // Whether `product`, a MUL_MAT made by the loaded ggml, reads as it should through our `Tensor`.
-EXPORT bool localspec_abi_matches(const GgmlIds *ids, const Tensor *product, const Tensor *weights, const Tensor *x, const char *data,
-                                  const char *name, int64_t rows) {
+EXPORT bool localspec_abi_matches(const GgmlIds *ids, const Tensor *product, const Tensor *weights, const Tensor *x,
+                                  const char *data, const char *name, int64_t rows) {
     return product->op == ids->ops.mul_mat && product->src[0] == weights && product->src[1] == x && !product->src[2] &&
-           product->flags == kComputeFlag && !product->view_src && product->data == data && product->name == name && product->ne[0] == rows &&
-           product->nb[1] == rows * sizeof(float) && product->type == ids->types[static_cast<int>(Format::F32)];
+           product->flags == kComputeFlag && !product->view_src && product->data == data && product->name == name &&
+           product->ne[0] == rows && product->nb[1] == rows * sizeof(float) &&
+           product->type == ids->types[static_cast<int>(Format::F32)];
 }

@@ -20,14 +20,30 @@
 namespace localspec {
 
 enum class Format {
-    Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, IQ4_NL, MXFP4, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_XS,
-    F32, F16, BF16,
+    Q4_0,
+    Q4_1,
+    Q5_0,
+    Q5_1,
+    Q8_0,
+    IQ4_NL,
+    MXFP4,
+    Q2_K,
+    Q3_K,
+    Q4_K,
+    Q5_K,
+    Q6_K,
+    IQ4_XS,
+    F32,
+    F16,
+    BF16,
     Unknown
 };
 constexpr int kQuantizedFormats = static_cast<int>(Format::F32);
 constexpr int kFormats = static_cast<int>(Format::Unknown);
 
-constexpr int kStepColumns = 4, kBlockSteps = 8, kBlockColumns = 32;
+constexpr int kStepColumns = 4;
+constexpr int kBlockSteps = 8;
+constexpr int kBlockColumns = 32;
 
 // Some types store an index into a table of codes.
 enum class Table { None, NonLinear, Fp4 };
@@ -75,7 +91,8 @@ constexpr Layout kLayouts[kFormats] = {
 };
 
 // The formats' own values, plus their `zero`.
-alignas(16) constexpr uint8_t kNonLinearCodes[16] = {1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241};
+alignas(16) constexpr uint8_t kNonLinearCodes[16] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                                     129, 141, 153, 166, 181, 197, 217, 241};
 alignas(16) constexpr uint8_t kFp4Codes[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
 // Where one stripe lies.

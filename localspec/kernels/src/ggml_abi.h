@@ -37,7 +37,8 @@ struct CustomParams {
 
 // Operation ids move between ggml versions, so the loader looks them up by name.
 struct OpIds {
-    int32_t none, custom, mul_mat, mul_mat_id, flash_attn, set_rows, view, reshape, permute, add, mul, rms_norm, rope, glu;
+    int32_t none, custom, mul_mat, mul_mat_id, flash_attn, set_rows, view, reshape, permute, add, mul, rms_norm, rope,
+        glu;
 };
 
 // A node's op_params, as ggml wrote them.

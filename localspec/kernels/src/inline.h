@@ -35,7 +35,8 @@ template <class T> void load_afresh(const T *&) {}
 
 template <class V> LOCALSPEC_INLINE float largest_magnitude(const float *values, int count) {
     auto largest = V::splat(0);
-    for (int i = 0; i < count; i += V::kLanes) largest = V::max(largest, V::abs(V::load(values + i)));
+    for (int i = 0; i < count; i += V::kLanes)
+        largest = V::max(largest, V::abs(V::load(values + i)));
     return V::max_of(largest);
 }
 
@@ -53,12 +54,12 @@ template <int Count, class Body> LOCALSPEC_INLINE void unroll(Body &&body) {
 
 // For loops whose index need not be a constant; far cheaper to compile than `unroll`.
 #if defined(__clang__)
-#define UNROLLED _Pragma("unroll")
-#define ROLLED _Pragma("nounroll")
+#define UNROLLED_FOR _Pragma("unroll") for
+#define ROLLED_FOR _Pragma("nounroll") for
 #elif defined(__GNUC__)
-#define UNROLLED _Pragma("GCC unroll 16")
-#define ROLLED _Pragma("GCC unroll 1")
+#define UNROLLED_FOR _Pragma("GCC unroll 16") for
+#define ROLLED_FOR _Pragma("GCC unroll 1") for
 #else
-#define UNROLLED
-#define ROLLED
+#define UNROLLED_FOR for
+#define ROLLED_FOR for
 #endif

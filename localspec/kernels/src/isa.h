@@ -8,7 +8,8 @@
 
 namespace localspec {
 
-constexpr int kMaxTileTokens = 12, kMaxStripeRows = 16;
+constexpr int kMaxTileTokens = 12;
+constexpr int kMaxStripeRows = 16;
 // Float rows must be a whole number of the widest vector.
 constexpr int kWidestVector = 16;
 constexpr int kMaxHead = 512;
@@ -34,10 +35,11 @@ struct FloatTask {
     int tokens;
 };
 
-// Which part of a sequence's cells, listed in position order, a token attends to. The last of them is listed at
-// `last`: that is `end - 1`, unless the token branches off from the others and its own cell follows theirs.
+// Which of a run's listed cells a token attends to, in position order: those from `begin` to `end`, and then a few
+// further on, which are its own branch of a draft tree.
 struct Window {
-    int32_t begin, end, last;
+    int32_t begin, end;
+    int32_t first_extra, extra_count;  // in the run's list of such indexes
 };
 
 // One head's part of a cache, laid out as cache_layouts.h says.
@@ -58,7 +60,7 @@ struct Query {
 struct AttentionTask {
     const Query *queries;
     CacheHead keys, values;
-    const int32_t *cells;
+    const int32_t *cells, *extras;
     float scale, softcap;
     float *scores;  // scratch: a row a query
     size_t score_row_floats;

@@ -6,11 +6,15 @@ namespace {
 
 struct PairStep {
     using Operand = __m512bh;
-    static constexpr int kWeightBytes = 2, kInputBytes = 2, kColumns = kPairedColumns;
+    static constexpr int kWeightBytes = 2;
+    static constexpr int kInputBytes = 2;
+    static constexpr int kColumns = kPairedColumns;
 
     static LOCALSPEC_INLINE Operand load_weights(const char *weights) { return load_inputs(weights); }
     static LOCALSPEC_INLINE Operand load_inputs(const char *inputs) { return read<Operand>(inputs); }
-    static LOCALSPEC_INLINE __m512 add(__m512 sum, Operand weights, Operand inputs) { return _mm512_dpbf16_ps(sum, weights, inputs); }
+    static LOCALSPEC_INLINE __m512 add(__m512 sum, Operand weights, Operand inputs) {
+        return _mm512_dpbf16_ps(sum, weights, inputs);
+    }
 };
 
 void narrow(const float *values, int64_t count, uint8_t *out) {

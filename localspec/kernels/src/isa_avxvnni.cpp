@@ -6,10 +6,13 @@ namespace localspec {
 namespace {
 
 struct AvxVnni : Vectors256 {
-    static constexpr int kStripeVectors = 2, kTileTokens = 6;
+    static constexpr int kStripeVectors = 2;
+    static constexpr int kTileTokens = 6;
     template <int> using Dot = WideDot<AvxVnni>;
 
-    static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints input) { return pinned(_mm256_dpbusd_avx_epi32(sum, codes, input)); }
+    static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints input) {
+        return pinned(_mm256_dpbusd_avx_epi32(sum, codes, input));
+    }
 };
 
 }  // namespace

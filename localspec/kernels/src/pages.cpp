@@ -15,7 +15,9 @@
 namespace localspec {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20, kSmallestMapping = 256 << 20, kCacheLine = 64;
+constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kSmallestMapping = 256 << 20;
+constexpr size_t kCacheLine = 64;
 
 uintptr_t round_up(uintptr_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
 
@@ -25,7 +27,8 @@ void unmap(void *memory, size_t) { VirtualFree(memory, 0, MEM_RELEASE); }
 #else
 void *map(size_t bytes) {
     void *memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) return nullptr;
+    if (memory == MAP_FAILED)
+        return nullptr;
 #ifdef MADV_HUGEPAGE
     madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
@@ -37,7 +40,8 @@ void unmap(void *memory, size_t bytes) { munmap(memory, bytes); }
 }  // namespace
 
 Arena::~Arena() {
-    for (const auto &[memory, bytes] : mappings_) unmap(memory, bytes);
+    for (const auto &[memory, bytes] : mappings_)
+        unmap(memory, bytes);
 }
 
 uint8_t *Arena::take(size_t bytes) {
@@ -45,7 +49,8 @@ uint8_t *Arena::take(size_t bytes) {
     if (bytes > left_) {
         const size_t usable = std::max(bytes, kSmallestMapping);
         void *memory = map(usable + kHugePage);
-        if (!memory) return nullptr;
+        if (!memory)
+            return nullptr;
         mappings_.emplace_back(memory, usable + kHugePage);
         next_ = reinterpret_cast<uint8_t *>(round_up(reinterpret_cast<uintptr_t>(memory), kHugePage));
         left_ = usable;
@@ -61,7 +66,8 @@ void release_pages(const void *data, size_t bytes) {
     const size_t page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
     const uintptr_t begin = round_up(reinterpret_cast<uintptr_t>(data), page);
     const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) / page * page;
-    if (begin < end) madvise(reinterpret_cast<void *>(begin), end - begin, MADV_DONTNEED);
+    if (begin < end)
+        madvise(reinterpret_cast<void *>(begin), end - begin, MADV_DONTNEED);
 #endif
 }
 

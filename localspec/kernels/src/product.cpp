@@ -9,7 +9,8 @@ namespace localspec {
 namespace {
 
 // A unit of work holds about this many bytes of weights. They stay in L2 while every token passes over them.
-constexpr size_t kUnitBytes = 32 << 10, kPromptUnitBytes = 128 << 10;
+constexpr size_t kUnitBytes = 32 << 10;
+constexpr size_t kPromptUnitBytes = 128 << 10;
 constexpr size_t kCacheLine = 64;
 constexpr int kPromptTokens = 48;
 constexpr int kFloatTileRows = 12;  // a multiple of every float tile's rows
@@ -34,17 +35,23 @@ struct Batch {
     int size() const { return static_cast<int>(inputs.size()); }
 
     void read(const Tensor *node) {
-        const Tensor *x = node->src[1], *experts = node->src[2];
-        inputs.clear(), outputs.clear(), groups.clear();
+        const Tensor *x = node->src[1];
+        const Tensor *experts = node->src[2];
+        inputs.clear();
+        outputs.clear();
+        groups.clear();
         for (int64_t expert = 0; expert < node->src[0]->ne[2]; expert++) {
             const int first = size();
             for (int64_t j = 0; j < node->ne[2]; j++)
                 for (int64_t i = 0; i < node->ne[1]; i++) {
-                    if (experts && *reinterpret_cast<const int32_t *>(experts->data + i * experts->nb[0] + j * experts->nb[1]) != expert) continue;
+                    if (experts && *reinterpret_cast<const int32_t *>(experts->data + i * experts->nb[0] +
+                                                                      j * experts->nb[1]) != expert)
+                        continue;
                     inputs.push_back(reinterpret_cast<const float *>(x->data + i % x->ne[1] * x->nb[1] + j * x->nb[2]));
                     outputs.push_back(reinterpret_cast<float *>(node->data + i * node->nb[1] + j * node->nb[2]));
                 }
-            if (size() > first) groups.push_back({expert, first, size() - first});
+            if (size() > first)
+                groups.push_back({expert, first, size() - first});
         }
     }
 };
@@ -58,16 +65,27 @@ template <class Use> void for_each_tile(const Isa &isa, const Batch::Group &grou
 class QuantizedProduct {
 public:
     QuantizedProduct(Session &session, const Tensor *weights, Params params, const Batch &batch, Worker worker)
-        : session_(session), isa_(session.isa), weights_(weights), matrix_(*params.matrix), format_(params.format),
-          layout_(layout_of(format_)), kernels_(isa_.quantized[static_cast<int>(format_)]), batch_(batch), worker_(worker),
-          spans_(static_cast<int>(weights->ne[0] / layout_.columns())), token_bytes_(static_cast<size_t>(spans_) * layout_.input_bytes()) {}
+        : session_(session),
+          isa_(session.isa),
+          weights_(weights),
+          matrix_(*params.matrix),
+          format_(params.format),
+          layout_(layout_of(format_)),
+          kernels_(isa_.quantized[static_cast<int>(format_)]),
+          batch_(batch),
+          worker_(worker),
+          spans_(static_cast<int>(weights->ne[0] / layout_.columns())),
+          token_bytes_(static_cast<size_t>(spans_) * layout_.input_bytes()) {}
 
     void run() {
-        if (!matrix_.filled) fill();
+        if (!matrix_.filled)
+            fill();
         quantize_inputs();
         const size_t unit_bytes = batch_.size() < kPromptTokens ? kUnitBytes : kPromptUnitBytes;
-        const int64_t stripes = matrix_.stripe_count, most = divide_up(stripes, 16 * worker_.count);
-        const int64_t unit_stripes = std::clamp<int64_t>(unit_bytes / (matrix_.plane_bytes * layout_.bits), 1, most);
+        const int64_t stripes = matrix_.stripe_count;
+        const int64_t max_size = divide_up(stripes, 16 * worker_.count);
+        const int64_t unit_stripes =
+            std::clamp<int64_t>(unit_bytes / (matrix_.plane_bytes * layout_.bits), 1, max_size);
         const int64_t units = divide_up(stripes, unit_stripes);
         session_.team.share(worker_, units * batch_.groups.size(), [&](int64_t unit) {
             const int64_t first = unit % units * unit_stripes;
@@ -83,19 +101,22 @@ private:
             const char *expert = weights_->data + stripe / matrix_.stripe_count * weights_->nb[2];
             const int64_t first = stripe % matrix_.stripe_count * rows;
             for (int lane = 0; lane < rows && first + lane < weights_->ne[1]; lane++)
-                repack_row(format_, reinterpret_cast<const uint8_t *>(expert + (first + lane) * weights_->nb[1]), spans_,
-                           matrix_.stripe(stripe), rows, lane);
+                repack_row(format_, reinterpret_cast<const uint8_t *>(expert + (first + lane) * weights_->nb[1]),
+                           spans_, matrix_.stripe(stripe), rows, lane);
         });
         session_.team.wait(worker_);
-        if (worker_.index != 0) return;
+        if (worker_.index != 0)
+            return;
         matrix_.filled = true;
-        if (session_.weights_are_mapped) release_pages(weights_->data, weights_->ne[2] * weights_->nb[2]);
+        if (session_.weights_are_mapped)
+            release_pages(weights_->data, weights_->ne[2] * weights_->nb[2]);
     }
 
     void quantize_inputs() {
         thread_local std::vector<uint8_t> own;
         const bool shared = batch_.size() > kPrivateInputTokens;
-        if (!shared && own.size() < batch_.size() * token_bytes_) own.resize(batch_.size() * token_bytes_);
+        if (!shared && own.size() < batch_.size() * token_bytes_)
+            own.resize(batch_.size() * token_bytes_);
         inputs_ = shared ? session_.shared_inputs.data() : own.data();
         // Threads take separate spans, not tokens, because a span's tokens share cache lines.
         const int64_t begin = shared ? worker_.share_begin(spans_, worker_.index) : 0;
@@ -104,29 +125,35 @@ private:
             for_each_tile(isa_, group, [&](int first, int count) {
                 const size_t bytes = layout_.input_bytes();
                 for (int t = 0; t < count; t++)
-                    kernels_.quantize(batch_.inputs[first + t] + begin * layout_.columns(), static_cast<int>(end - begin),
+                    kernels_.quantize(batch_.inputs[first + t] + begin * layout_.columns(),
+                                      static_cast<int>(end - begin),
                                       inputs_ + first * token_bytes_ + (begin * count + t) * bytes, count * bytes);
             });
-        if (shared) session_.team.wait(worker_);
+        if (shared)
+            session_.team.wait(worker_);
     }
 
     void multiply(const Batch::Group &group, int64_t first_stripe, int64_t end_stripe) const {
         for_each_tile(isa_, group, [&](int first, int count) {
             for (int64_t s = first_stripe; s < end_stripe; s++)
-                multiply_stripe({matrix_.stripe(group.expert * matrix_.stripe_count + s), inputs_ + first * token_bytes_, spans_,
-                                 &batch_.outputs[first], s * isa_.stripe_rows}, count);
+                multiply_stripe({matrix_.stripe(group.expert * matrix_.stripe_count + s),
+                                 inputs_ + first * token_bytes_, spans_, &batch_.outputs[first], s * isa_.stripe_rows},
+                                count);
         });
     }
 
     void multiply_stripe(StripeTask task, int tokens) const {
         const auto kernel = kernels_.multiply[tokens - 1];
         const int64_t rows = weights_->ne[1] - task.first_row;
-        if (rows >= isa_.stripe_rows) return kernel(task);
+        if (rows >= isa_.stripe_rows)
+            return kernel(task);
         // The last stripe is padded, and its surplus rows must not reach the output.
         float padded[kMaxTileTokens][kMaxStripeRows], *padded_rows[kMaxTileTokens];
-        for (int t = 0; t < tokens; t++) padded_rows[t] = padded[t];
+        for (int t = 0; t < tokens; t++)
+            padded_rows[t] = padded[t];
         kernel({task.weights, task.inputs, task.spans, padded_rows, 0});
-        for (int t = 0; t < tokens; t++) std::copy_n(padded[t], rows, task.outputs[t] + task.first_row);
+        for (int t = 0; t < tokens; t++)
+            std::copy_n(padded[t], rows, task.outputs[t] + task.first_row);
     }
 
     Session &session_;
@@ -149,25 +176,29 @@ const PairedKernels *paired_kernels(const Session &session, const Tensor *weight
 
 void multiply_floats(Session &session, const Tensor *weights, Format format, const Batch &batch, Worker worker) {
     const PairedKernels *paired = paired_kernels(session, weights, format);
-    const auto multiply = paired ? paired->multiply : session.isa.multiply_floats[static_cast<int>(format) - kQuantizedFormats];
+    const auto multiply =
+        paired ? paired->multiply : session.isa.multiply_floats[static_cast<int>(format) - kQuantizedFormats];
     thread_local std::vector<const void *> inputs;
     inputs.assign(batch.inputs.begin(), batch.inputs.end());
     if (paired) {
         const auto lines = reinterpret_cast<uintptr_t>(session.shared_inputs.data()) / kCacheLine + 1;
         for (int t = 0; t < batch.size(); t++) {
             uint8_t *narrowed = reinterpret_cast<uint8_t *>(lines * kCacheLine) + t * 2 * weights->ne[0];
-            if (t % worker.count == worker.index) paired->narrow(batch.inputs[t], weights->ne[0], narrowed);
+            if (t % worker.count == worker.index)
+                paired->narrow(batch.inputs[t], weights->ne[0], narrowed);
             inputs[t] = narrowed;
         }
         session.team.wait(worker);
     }
-    const int64_t unit_rows = std::clamp<int64_t>(kPromptUnitBytes / weights->nb[1] / kFloatTileRows, 1, 5) * kFloatTileRows;
+    const int64_t unit_rows =
+        std::clamp<int64_t>(kPromptUnitBytes / weights->nb[1] / kFloatTileRows, 1, 5) * kFloatTileRows;
     const int64_t units = divide_up(weights->ne[1], unit_rows);
     session.team.share(worker, units * batch.groups.size(), [&](int64_t unit) {
         const Batch::Group &group = batch.groups[unit / units];
         const int64_t first = unit % units * unit_rows;
-        multiply({weights->data + group.expert * weights->nb[2], weights->nb[1], first, std::min(first + unit_rows, weights->ne[1]),
-                  weights->ne[0], &inputs[group.first], &batch.outputs[group.first], group.count});
+        multiply({weights->data + group.expert * weights->nb[2], weights->nb[1], first,
+                  std::min(first + unit_rows, weights->ne[1]), weights->ne[0], &inputs[group.first],
+                  &batch.outputs[group.first], group.count});
     });
 }
 
@@ -175,8 +206,10 @@ void run_product(Session &session, Tensor *node, Worker worker) {
     const auto params = params_of<Params>(node);
     thread_local Batch batch;
     batch.read(node);
-    if (params.matrix) QuantizedProduct(session, node->src[0], params, batch, worker).run();
-    else multiply_floats(session, node->src[0], params.format, batch, worker);
+    if (params.matrix)
+        QuantizedProduct(session, node->src[0], params, batch, worker).run();
+    else
+        multiply_floats(session, node->src[0], params.format, batch, worker);
 }
 
 constexpr Operation kProduct = {run_product};
@@ -187,16 +220,20 @@ bool is_model_weight(const Session &session, const Tensor *tensor) {
 }
 
 Matrix *matrix_for(Session &session, const Tensor *weights, const Layout &layout) {
-    if (const auto known = session.matrices.find(weights->data); known != session.matrices.end()) return &known->second;
+    if (const auto known = session.matrices.find(weights->data); known != session.matrices.end())
+        return &known->second;
     const int rows = session.isa.stripe_rows;
     const size_t header_bytes = weights->ne[0] / layout.columns() * layout.header_bytes() * rows;
     const size_t plane_bytes = weights->ne[0] / kBlockColumns * 4 * rows;
-    const int64_t stripe_count = divide_up(weights->ne[1], rows), stripes = stripe_count * weights->ne[2];
+    const int64_t stripe_count = divide_up(weights->ne[1], rows);
+    const int64_t stripes = stripe_count * weights->ne[2];
     // Planes are read in step, so each starts at another place in its page and in the caches' sets.
-    constexpr size_t kPage = 4096, kStagger = 9 * 64;
+    constexpr size_t kPage = 4096;
+    constexpr size_t kStagger = 9 * 64;
     const size_t plane_stride = divide_up(plane_bytes * stripes, kPage) * kPage + kStagger;
     uint8_t *planes = session.arena.take(plane_stride * layout.bits + header_bytes * stripes);
-    if (!planes) return nullptr;
+    if (!planes)
+        return nullptr;
     const Stripe first = {planes + plane_stride * layout.bits, planes, plane_stride};
     return &(session.matrices[weights->data] = {first, header_bytes, plane_bytes, stripe_count});
 }
@@ -204,26 +241,33 @@ Matrix *matrix_for(Session &session, const Tensor *weights, const Layout &layout
 }  // namespace
 
 bool take_product(Session &session, Tensor *node) {
-    const Tensor *weights = node->src[0], *x = node->src[1];
+    const Tensor *weights = node->src[0];
+    const Tensor *x = node->src[1];
     const bool by_expert = node->op == session.ids.ops.mul_mat_id;
     Params params = {nullptr, session.format_of(weights)};
-    if (params.format == Format::Unknown || session.format_of(x) != Format::F32 || x->nb[0] != sizeof(float)) return false;
-    if (x->ne[3] != 1 || weights->ne[3] != 1 || (!by_expert && weights->ne[2] != 1) || node->src[by_expert ? 3 : 2]) return false;
+    if (params.format == Format::Unknown || session.format_of(x) != Format::F32 || x->nb[0] != sizeof(float))
+        return false;
+    if (x->ne[3] != 1 || weights->ne[3] != 1 || (!by_expert && weights->ne[2] != 1) || node->src[by_expert ? 3 : 2])
+        return false;
     const Layout &layout = layout_of(params.format);
-    if (weights->nb[0] != static_cast<size_t>(layout.file_bytes)) return false;
+    if (weights->nb[0] != static_cast<size_t>(layout.file_bytes))
+        return false;
 
     size_t token_bytes = 0;
     if (is_quantized(params.format)) {
-        if (!is_model_weight(session, weights)) return false;
+        if (!is_model_weight(session, weights))
+            return false;
         token_bytes = weights->ne[0] / layout.columns() * layout.input_bytes();
-        if (!(params.matrix = matrix_for(session, weights, layout))) return false;
+        if (!(params.matrix = matrix_for(session, weights, layout)))
+            return false;
     } else if (weights->ne[0] % kWidestVector != 0) {
         return false;
     } else if (paired_kernels(session, weights, params.format)) {
         token_bytes = 2 * weights->ne[0];
     }
     const size_t input_bytes = node->ne[1] * node->ne[2] * token_bytes + kCacheLine;
-    if (session.shared_inputs.size() < input_bytes) session.shared_inputs.resize(input_bytes);
+    if (session.shared_inputs.size() < input_bytes)
+        session.shared_inputs.resize(input_bytes);
     set_params(node, params);
     add_link(session, node, kProduct);
     return true;

@@ -30,7 +30,9 @@ struct Matrix {
     int64_t stripe_count;              // of one expert
     bool filled = false;
 
-    Stripe stripe(int64_t index) const { return {first.headers + index * header_bytes, first.first_plane + index * plane_bytes, first.plane_stride}; }
+    Stripe stripe(int64_t index) const {
+        return {first.headers + index * header_bytes, first.first_plane + index * plane_bytes, first.plane_stride};
+    }
 };
 
 struct Session {
@@ -39,7 +41,8 @@ struct Session {
 
     Format format_of(const Tensor *tensor) const {
         for (int f = 0; f < kFormats; f++)
-            if (ids.types[f] == tensor->type) return static_cast<Format>(f);
+            if (ids.types[f] == tensor->type)
+                return static_cast<Format>(f);
         return Format::Unknown;
     }
 
@@ -61,7 +64,7 @@ struct Session {
     std::map<const Tensor *, std::vector<Run>> runs;  // by mask, for the batch about to run
     bool runs_are_spent = false;
 
-    const char *failure = nullptr;  // once set, results are not to be used
+    const char *failure = nullptr;       // while set, nothing runs, and no cache may be trusted
     std::set<std::string> left_to_ggml;  // products and attention that we could not take, described
 };
 

@@ -9,9 +9,10 @@
 
 namespace localspec {
 
-// Cuts `total` into the fewest parts of at most `most`, of nearly equal size, and calls `use(first, count)` for each.
-template <class Use> void split_evenly(int total, int most, Use &&use) {
-    for (int parts = (total + most - 1) / most, done = 0; parts > 0; parts--) {
+// Cuts `total` into the fewest parts of at most `max_size`, of nearly equal size, and calls `use(first, count)` for
+// each.
+template <class Use> void split_evenly(int total, int max_size, Use &&use) {
+    for (int parts = (total + max_size - 1) / max_size, done = 0; parts > 0; parts--) {
         const int count = (total - done) / parts;
         use(done, count);
         done += count;
@@ -33,15 +34,19 @@ public:
     // then takes what slower cores have not reached. Two calls need a `wait` or an operation's end between them.
     template <class Run> void share(Worker worker, int64_t units, Run &&run) {
         const int side = members_[worker.index].flip();
-        for (int absent = worker.count; worker.index == 0 && absent < size(); absent++) members_[absent].flip();
+        for (int absent = worker.count; worker.index == 0 && absent < size(); absent++)
+            members_[absent].flip();
         for (int turn = 0; turn < worker.count; turn++) {
             const int owner = (worker.index + turn) % worker.count;
-            const int64_t begin = worker.share_begin(units, owner), size = worker.share_begin(units, owner + 1) - begin;
+            const int64_t begin = worker.share_begin(units, owner);
+            const int64_t size = worker.share_begin(units, owner + 1) - begin;
             auto &taken = members_[owner].taken[side].value;
             for (int64_t left; (left = size - taken.load(std::memory_order_relaxed)) > 0;) {
                 // Each claim stalls the core's stream of weights, so claims start large.
-                const int64_t claim = (left + 2) / 3, first = taken.fetch_add(claim, std::memory_order_relaxed);
-                for (int64_t unit = first; unit < std::min(first + claim, size); unit++) run(begin + unit);
+                const int64_t claim = (left + 2) / 3;
+                const int64_t first = taken.fetch_add(claim, std::memory_order_relaxed);
+                for (int64_t unit = first; unit < std::min(first + claim, size); unit++)
+                    run(begin + unit);
             }
         }
     }
@@ -50,9 +55,11 @@ public:
         // One word counts the arrivals and, above them, the waits that have ended, so one cache line moves.
         std::atomic<int64_t> &state = waits_.value;
         const int64_t before = state.fetch_add(1, std::memory_order_acq_rel);
-        if (before % kEnded + 1 == worker.count) return state.store(before + 1 - worker.count + kEnded, std::memory_order_release);
+        if (before % kEnded + 1 == worker.count)
+            return state.store(before + 1 - worker.count + kEnded, std::memory_order_release);
         for (int64_t spins = 0; state.load(std::memory_order_acquire) / kEnded == before / kEnded; spins++)
-            if (spins > kSpinsBeforeYield) std::this_thread::yield();
+            if (spins > kSpinsBeforeYield)
+                std::this_thread::yield();
     }
 
 private:

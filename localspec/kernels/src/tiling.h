@@ -28,7 +28,9 @@ template <class V, int... F> constexpr Isa make_isa(std::integer_sequence<int, F
     };
 }
 
-template <class V> constexpr Isa make_isa() { return make_isa<V>(std::make_integer_sequence<int, kQuantizedFormats>()); }
+template <class V> constexpr Isa make_isa() {
+    return make_isa<V>(std::make_integer_sequence<int, kQuantizedFormats>());
+}
 
 }  // namespace
 }  // namespace localspec

@@ -9,18 +9,25 @@ namespace {
 struct Vectors256 : X86 {
     using Floats = __m256;
     using Ints = __m256i;
-    static constexpr int kLanes = 8, kRegisters = 16, kWeightPrefetchBytes = 1024;
+    static constexpr int kLanes = 8;
+    static constexpr int kRegisters = 16;
+    static constexpr int kWeightPrefetchBytes = 1024;
 
     static LOCALSPEC_INLINE Floats splat(float x) { return _mm256_set1_ps(x); }
     static LOCALSPEC_INLINE Floats load(const float *p) { return _mm256_loadu_ps(p); }
     static LOCALSPEC_INLINE Floats load_f16(const void *p) { return _mm256_cvtph_ps(load128(p)); }
-    static LOCALSPEC_INLINE Floats splat_f16(const void *p) { return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(p))); }
+    static LOCALSPEC_INLINE Floats splat_f16(const void *p) {
+        return _mm256_cvtph_ps(_mm_set1_epi16(read<int16_t>(p)));
+    }
     static LOCALSPEC_INLINE Floats load_bf16(const void *p) {
-        const __m256i to_upper_halves = _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
+        const __m256i to_upper_halves =
+            _mm256_setr_epi16(-1, 0x100, -1, 0x302, -1, 0x504, -1, 0x706, -1, 0x908, -1, 0xb0a, -1, 0xd0c, -1, 0xf0e);
         return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load128(p)), to_upper_halves));
     }
     static LOCALSPEC_INLINE void store(float *p, Floats x) { _mm256_storeu_ps(p, x); }
-    static LOCALSPEC_INLINE void store_f16(void *p, Floats x) { _mm_storeu_si128(static_cast<__m128i *>(p), _mm256_cvtps_ph(x, 0)); }
+    static LOCALSPEC_INLINE void store_f16(void *p, Floats x) {
+        _mm_storeu_si128(static_cast<__m128i *>(p), _mm256_cvtps_ph(x, 0));
+    }
     static LOCALSPEC_INLINE Floats add(Floats a, Floats b) { return _mm256_add_ps(a, b); }
     static LOCALSPEC_INLINE Floats mul(Floats a, Floats b) { return _mm256_mul_ps(a, b); }
     static LOCALSPEC_INLINE Floats divide(Floats a, Floats b) { return _mm256_div_ps(a, b); }
@@ -46,16 +53,21 @@ struct Vectors256 : X86 {
     // 32 floats, times `factor`, as int8.
     static LOCALSPEC_INLINE void round_block(const float *values, Floats factor, uint8_t *out) {
         Ints parts[4];
-        UNROLLED for (int i = 0; i < 4; i++) parts[i] = round(mul(load(values + i * kLanes), factor));
-        const Ints bytes = _mm256_packs_epi16(_mm256_packs_epi32(parts[0], parts[1]), _mm256_packs_epi32(parts[2], parts[3]));
-        _mm256_storeu_si256(reinterpret_cast<Ints *>(out), _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+        UNROLLED_FOR (int i = 0; i < 4; i++)
+            parts[i] = round(mul(load(values + i * kLanes), factor));
+        const Ints bytes =
+            _mm256_packs_epi16(_mm256_packs_epi32(parts[0], parts[1]), _mm256_packs_epi32(parts[2], parts[3]));
+        _mm256_storeu_si256(reinterpret_cast<Ints *>(out),
+                            _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
     }
 
     static LOCALSPEC_INLINE Ints zero_ints() { return _mm256_setzero_si256(); }
     static LOCALSPEC_INLINE Ints splat_word(const void *p) { return _mm256_set1_epi32(read<int32_t>(p)); }
     static LOCALSPEC_INLINE Ints load_bytes(const void *p) { return load256(p); }
     // One signed byte to a lane.
-    static LOCALSPEC_INLINE Ints load_int8(const void *p) { return _mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i *>(p))); }
+    static LOCALSPEC_INLINE Ints load_int8(const void *p) {
+        return _mm256_cvtepi8_epi32(_mm_loadl_epi64(static_cast<const __m128i *>(p)));
+    }
     // Two unsigned bytes to a lane, 16 bits each, for `add_pairs`.
     static LOCALSPEC_INLINE Ints load_pairs(const void *p) { return _mm256_cvtepu8_epi16(load128(p)); }
     static LOCALSPEC_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) { return add_ints(sum, _mm256_madd_epi16(a, b)); }
@@ -66,8 +78,10 @@ struct Vectors256 : X86 {
     static LOCALSPEC_INLINE Ints either(Ints a, Ints b) { return _mm256_or_si256(a, b); }
     // Each byte shifted right (left if negative), then masked.
     template <int Shift, int Mask> static LOCALSPEC_INLINE Ints field(Ints x) {
-        if constexpr (Shift > 0) x = _mm256_srli_epi16(x, Shift);
-        if constexpr (Shift < 0) x = _mm256_slli_epi16(x, -Shift);
+        if constexpr (Shift > 0)
+            x = _mm256_srli_epi16(x, Shift);
+        if constexpr (Shift < 0)
+            x = _mm256_slli_epi16(x, -Shift);
         return _mm256_and_si256(x, _mm256_set1_epi8(Mask));
     }
     static LOCALSPEC_INLINE Ints look_up(const uint8_t *table, Ints indexes) {

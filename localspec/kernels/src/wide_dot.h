@@ -17,9 +17,15 @@ template <class V> struct WideDot {
         return -zero * V::template sum_bytes<Count>(inputs);
     }
     static LOCALSPEC_INLINE Weights prepare(Ints codes) { return codes; }
-    template <class Input> static LOCALSPEC_INLINE Ints first(Weights weights, Input input) { return V::dot_bytes(V::zero_ints(), weights, input); }
-    template <class Input> static LOCALSPEC_INLINE Ints add(Ints sum, Weights weights, Input input) { return V::dot_bytes(sum, weights, input); }
-    template <bool AreSigned> static LOCALSPEC_INLINE Ints load_scales(const uint8_t *scales) { return V::load_int8(scales); }
+    template <class Input> static LOCALSPEC_INLINE Ints first(Weights weights, Input input) {
+        return V::dot_bytes(V::zero_ints(), weights, input);
+    }
+    template <class Input> static LOCALSPEC_INLINE Ints add(Ints sum, Weights weights, Input input) {
+        return V::dot_bytes(sum, weights, input);
+    }
+    template <bool AreSigned> static LOCALSPEC_INLINE Ints load_scales(const uint8_t *scales) {
+        return V::load_int8(scales);
+    }
     static LOCALSPEC_INLINE Ints widen(Ints sum) { return sum; }
     static LOCALSPEC_INLINE Ints widen(Ints sum, Ints scales) { return V::mul_ints(sum, scales); }
 };

@@ -11,7 +11,7 @@ from localspec.data.events import Event, Reply, ToolCall
 from localspec.data.messages import as_messages
 from localspec.data.request import Request, Settings
 from localspec.errors import ContextOverflowError
-from localspec.server.engine_process import Question
+from localspec.server.ipc import Tokenize
 from localspec.server.protocols import base
 from localspec.server.protocols.base import Json, Many, Open, Part, Translation, function, given, text_of
 
@@ -119,8 +119,8 @@ class Messages(Translation):
         return _event("content_block_stop", index=self._blocks - 1)
 
 
-def count_tokens(raw: Any, defaults: Settings) -> tuple[Question, Callable[[Sized], Json]]:
-    return Question(_request(base.parse(_Body, raw), defaults)), lambda tokens: {"input_tokens": len(tokens)}
+def count_tokens(raw: Any, defaults: Settings) -> tuple[Tokenize, Callable[[Sized], Json]]:
+    return Tokenize(_request(base.parse(_Body, raw), defaults)), lambda tokens: {"input_tokens": len(tokens)}
 
 
 def error_body(error: Exception) -> Json:

@@ -15,8 +15,7 @@ from localspec.data.checks import invalid
 from localspec.data.declarations import options_of
 from localspec.data.events import Event, Logprob, Reply
 from localspec.data.request import BANNING_BIAS, Request, Settings
-from localspec.errors import InvalidInputError
-from localspec.server.engine_client import BusyError, UnavailableError
+from localspec.errors import InvalidInputError, Kind, LocalspecError
 
 Json = dict[str, Any]
 _Item = TypeVar("_Item")
@@ -25,7 +24,7 @@ Many = Annotated[list[_Item], Field(fail_fast=True)]
 
 # Fields that every protocol takes as `Settings` has them. They are checked there.
 _SETTINGS = [name for name, option in options_of(Settings).items() if option.on_routes]
-_STATUSES = ((InvalidInputError, 400), (BusyError, 429), (UnavailableError, 503), (Exception, 500))
+_STATUSES: dict[Kind, int] = {"invalid_input": 400, "context_overflow": 400, "busy": 429, "unavailable": 503}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _LOWEST_LOGPROB = -9999
 
@@ -147,7 +146,7 @@ def json_response(body: object, status: int = 200, headers: Mapping[str, str] | 
 def status_of(error: Exception) -> int:
     if isinstance(error, HTTPException):
         return error.status_code
-    return next(status for kind, status in _STATUSES if isinstance(error, kind))
+    return _STATUSES.get(error.kind, 500) if isinstance(error, LocalspecError) else 500
 
 
 def message_of(error: Exception) -> str:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, StrictInt
 
 from localspec import __version__
 from localspec.data.request import Request, Settings
-from localspec.server.engine_process import Loaded, Question
+from localspec.server.ipc import Loaded, Tokenize
 from localspec.server.protocols.base import Json, Many, parse
 
 Pieces = list[tuple[int, bytes]]
@@ -24,7 +24,7 @@ class _Detokenize(BaseModel):
     tokens: Many[StrictInt]
 
 
-def tokenize(raw: Any, defaults: Settings) -> tuple[Question, Callable[[Pieces], Json]]:
+def tokenize(raw: Any, defaults: Settings) -> tuple[Tokenize, Callable[[Pieces], Json]]:
     body = parse(_Tokenize, raw)
 
     def shape(pieces: Pieces) -> Json:
@@ -32,11 +32,11 @@ def tokenize(raw: Any, defaults: Settings) -> tuple[Question, Callable[[Pieces],
             "tokens": [{"id": token, "piece": _shown(piece)} if body.with_pieces else token for token, piece in pieces]
         }
 
-    return Question(Request(body.content, defaults), as_prompt=body.add_special), shape
+    return Tokenize(Request(body.content, defaults), as_prompt=body.add_special), shape
 
 
-def detokenize(raw: Any, defaults: Settings) -> tuple[Question, Callable[[Pieces], Json]]:
-    question = Question(Request(tuple(parse(_Detokenize, raw).tokens), defaults))
+def detokenize(raw: Any, defaults: Settings) -> tuple[Tokenize, Callable[[Pieces], Json]]:
+    question = Tokenize(Request(tuple(parse(_Detokenize, raw).tokens), defaults))
     return question, lambda pieces: {"content": b"".join(piece for _, piece in pieces).decode(errors="replace")}
 
 

@@ -6,7 +6,7 @@ import time
 
 from localspec.backend.header import read_header
 from localspec.data.events import ModelInfo
-from localspec.server.engine_process import Loaded
+from localspec.server.ipc import Loaded
 from localspec.server.protocols.base import Json
 from localspec.server.protocols.ollama import timestamp
 

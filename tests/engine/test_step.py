@@ -1,7 +1,6 @@
-"""The round, on a backend whose logits hash its whole cache."""
+"""The step, on a backend whose logits hash its whole cache."""
 
 from collections import Counter
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,18 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from localspec.data.request import Settings
-from localspec.drafters.combined import CombinedDrafter
-from localspec.drafters.lookup import Lookup
-from localspec.drafters.model import DraftModel
-from localspec.speculation.accept import RULES
 from localspec.speculation.costs import OUR_KERNELS as CPU
-from localspec.speculation.job import Job
-from localspec.speculation.round import run_round
 from localspec.speculation.sampling import Sampler
 from tests.support.fakes import (
     END,
     FLAT,
     LETTERS,
+    Client,
     FakeBackend,
     LetterTokenizer,
     fake_engine,
@@ -65,12 +59,12 @@ def decode_without_an_engine(prompt, count, **settings):
     context=st.sampled_from([48, 200]),
     ends=st.booleans(),
     lookup=st.booleans(),
-    alternatives=st.sampled_from([0, 2, 8]),
+    branches=st.sampled_from([0, 2, 8]),
 )
-def test_drafting_never_changes_a_reply(requests, draft_logits, draft_context, context, ends, lookup, alternatives):
+def test_drafting_never_changes_a_reply(requests, draft_logits, draft_context, context, ends, lookup, branches):
     draft = draft_logits and FakeBackend(draft_logits, draft_context, batch_size=5)
-    target = FakeBackend(context_size=context, alternatives=alternatives)
-    engine = fake_engine(target, draft, ends, lookup=lookup, planner=steady_planner(FLAT if alternatives else CPU))
+    target = FakeBackend(context_size=context, branches=branches)
+    engine = fake_engine(target, draft, ends, lookup=lookup, planner=steady_planner(FLAT if branches else CPU))
     for prompt, settings, length in requests:
         plain = run(fake_engine(FakeBackend(context_size=context), ends=ends), prompt, draft_tokens=0, **settings)
         assert outcome(run(engine, prompt, draft_tokens=length, **settings)) == outcome(plain)
@@ -85,39 +79,37 @@ def test_text_equals_a_plain_loop_with_drafts_both_accepted_and_rejected(tempera
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_alternatives_save_rounds_and_change_nothing(temperature):
+def test_siblings_save_steps_and_change_nothing(temperature):
     settings = {"temperature": temperature, "seed": 3, "repeat_penalty": 1.3}
-    rounds = []
-    for alternatives in 0, 8:
-        target = FakeBackend(alternatives=alternatives)
+    steps = []
+    for branches in 0, 8:
+        target = FakeBackend(branches=branches)
         draft = FakeBackend(similar_logits)
         reply = run(fake_engine(target, draft, planner=steady_planner(FLAT)), "abc", max_tokens=180, **settings)
         assert reply.text == decode_without_an_engine("abc", 180, **settings)
         assert len(target.widths) == 180 - reply.timings.accepted
-        rounds.append(len(target.widths))
-    assert rounds[1] < rounds[0]
+        steps.append(len(target.widths))
+    assert steps[1] < steps[0]
 
 
 @pytest.mark.parametrize(
-    ("settings", "has_alternatives"), [({}, True), ({"draft_tokens": 2}, False), ({"accept": "rejection"}, False)]
+    ("settings", "has_siblings"), [({}, True), ({"draft_tokens": 2}, False), ({"accept": "rejection"}, False)]
 )
-def test_a_forced_length_and_rejection_sampling_have_no_alternatives(settings, has_alternatives, monkeypatch):
-    target = FakeBackend(alternatives=8)
-    monkeypatch.setattr(target, "evaluate", Mock(wraps=target.evaluate))
+def test_a_forced_length_and_rejection_sampling_have_no_siblings(settings, has_siblings):
+    target = FakeBackend(branches=8)
     engine = fake_engine(target, FakeBackend(similar_logits), planner=steady_planner(FLAT))
     run(engine, "abc", max_tokens=60, temperature=1, seed=1, **settings)
-    assert any(call.args[0][0].alternatives for call in target.evaluate.call_args_list) == has_alternatives
+    assert any(len(set(chunk.parents)) < len(chunk.parents) for (chunk,) in target.batches) == has_siblings
 
 
-def test_a_wrong_rewind_is_noticed():
-    class KeepsOneRejectedToken(FakeBackend):
-        def rewind(self, sequence, tokens):
-            cache = self.caches.setdefault(sequence, [])
-            kept = min(len(cache), len(tokens) - 1)
-            del cache[kept + 1 :]
-            return kept
+def test_a_wrong_commit_is_noticed():
+    class KeepsARejectedToken(FakeBackend):
+        def commit(self, sequence, path):
+            super().commit(sequence, path)
+            if len(path) == 1:
+                self.cached(sequence)[-1] ^= 1
 
-    engine = fake_engine(KeepsOneRejectedToken(), FakeBackend(similar_logits))
+    engine = fake_engine(KeepsARejectedToken(), FakeBackend(similar_logits))
     reply = run(engine, "abc", draft_tokens=4, max_tokens=40, temperature=0)
     assert reply.text != decode_without_an_engine("abc", 40, temperature=0)
 
@@ -137,33 +129,18 @@ def test_text_ends_at_an_end_token_anywhere_in_a_run():
         assert outcome(run(engine, "b", draft_tokens=8)) == ("a" * length, "stop", length + 1)
 
 
-def test_several_jobs_share_each_evaluation_and_write_their_solo_texts():
-    target = FakeBackend()
-    model = DraftModel(FakeBackend(similar_logits), 8)
-    prompts = ["abc", "gfedcbagfedcba", "d"]
-    jobs = []
-    for sequence, prompt in enumerate(prompts):
-        tokens = LetterTokenizer().tokenize(prompt)
-        job = Job(
-            sequence=sequence,
-            tokens=tokens,
-            cached=0,
-            remaining=30,
-            sampler=Sampler(Settings(seed=sequence), tokens),
-            rule=RULES["exact"],
-            drafter=CombinedDrafter(Lookup(), model, 1 + 2 * sequence, lambda _: False),
-            planner=steady_planner(),
-            write=lambda *_: False,
-        )
-        jobs.append(job)
-    rounds = 0
-    while unfinished := [job for job in jobs if not job.finished]:
-        run_round(target, unfinished)
-        rounds += 1
-    assert len(target.widths) == rounds
-    for job, prompt in zip(jobs, prompts, strict=True):
-        written = "".join(LETTERS[token] for token in job.tokens[len(prompt) :])
-        assert written == decode_without_an_engine(prompt, 30, seed=job.sequence)
+def test_several_requests_share_each_pass_of_both_models_and_get_their_solo_texts():
+    target = FakeBackend(batch_size=32)
+    draft = FakeBackend(similar_logits, batch_size=32)
+    client = Client(fake_engine(target, draft, lookup=False, parallel=3, sequences=3))
+    prompts = ["abc", "gfedcba", "da"]
+    requests = [client.submit(text, seed=at, max_tokens=30, draft_tokens=1 + 2 * at) for at, text in enumerate(prompts)]
+    client.step()
+    client.step()
+    assert [len(chunks) for chunks in target.batches] == [3, 3]
+    assert [len(chunks) for chunks in draft.batches[-5:]] == [3, 2, 2, 1, 1]
+    for seed, (request, prompt) in enumerate(zip(requests, prompts, strict=True)):
+        assert client.reply(request).text == decode_without_an_engine(prompt, 30, seed=seed)
 
 
 @pytest.mark.parametrize("length", ["auto", 2])

@@ -1,0 +1,56 @@
+"""Writes chunks into llama.cpp's batch."""
+
+from collections.abc import Sequence
+
+from localspec.backend.native import llama
+from localspec.contracts.backend import ROOT, Chunk
+
+
+class NativeBatch:
+    def __init__(self, size: int, max_branches: int) -> None:
+        self.native = llama.llama_batch_init(size, 0, 1 + max_branches)
+        self.length = 0
+        # Each look at a field of the batch would make a new ctypes object.
+        self._tokens = self.native.token
+        self._positions = self.native.pos
+        self._wants_logits = self.native.logits
+        self._sequence_counts = self.native.n_seq_id
+        self._sequences = self.native.seq_id[:size]
+
+    def add(self, chunk: Chunk, position: int) -> None:
+        """The chunk's tokens from that position on, and its draft tokens by their depth, all in its own sequence."""
+        positions = list(range(position, position + len(chunk.tokens)))
+        root = len(positions) - 1
+        for parent in chunk.parents:
+            positions.append(positions[root + 1 + parent] + 1)
+        first_row = self.length + len(chunk.tokens) - chunk.rows
+        for at, token in enumerate([*chunk.tokens, *chunk.draft], self.length):
+            self._tokens[at] = token
+            self._positions[at] = positions[at - self.length]
+            self._wants_logits[at] = at >= first_row
+            self._sequence_counts[at] = 1
+            self._sequences[at][0] = chunk.sequence
+        self.length += len(positions)
+        self.native.n_tokens = self.length
+
+    def branch(self, chunk: Chunk, lanes: Sequence[int], branch_ids: Sequence[int]) -> None:
+        """Moves a lone chunk's branches to their own sequences, each of which also gets the tokens that lead to it."""
+        first_node = len(chunk.tokens)
+        started = 0
+        for node, lane in enumerate(lanes):
+            if lane:
+                self._sequences[first_node + node][0] = branch_ids[lane - 1]
+            if lane > started:
+                started = lane
+                leading = list(range(first_node))
+                parent = chunk.parents[node]
+                while parent != ROOT:
+                    leading.append(first_node + parent)
+                    parent = chunk.parents[parent]
+                for at in leading:
+                    count = self._sequence_counts[at]
+                    self._sequences[at][count] = branch_ids[lane - 1]
+                    self._sequence_counts[at] = count + 1
+
+    def close(self) -> None:
+        llama.llama_batch_free(self.native)
