@@ -48,7 +48,7 @@ class LoadedModel(NamedTuple):
 
     def check_files(self) -> None:
         for each in self.weights:
-            each.check_unchanged()
+            each.watch.check()
 
 
 def load_model(
@@ -94,6 +94,8 @@ def _load(
         if options.draft != "auto":
             raise
         log.warning("The draft is left out. %s", error)
+    if draft:
+        draft.is_a_draft = True
     is_bridged = bool(draft and token_difference(header, draft.weights.header))
     planner = Planner(_measure(target), _measure(draft) if draft else None)
 
@@ -178,7 +180,7 @@ def _measure(context: Context) -> costs.CostCurve:
         context.rewind(0, ())
     placement = context.weights.placement
     slopes = costs.OUR_KERNELS if placement.isa else costs.GPU if placement.gpu else costs.STOCK_CPU
-    return costs.CostCurve(seconds, slopes, replays=context.weights.is_recurrent)
+    return costs.CostCurve(seconds, slopes, replays=context.weights.is_recurrent, samples=context.is_a_draft)
 
 
 def _layers(weights: Weights) -> dict[str, int]:

@@ -11,7 +11,7 @@ from localspec.backend.cells import Cells
 from localspec.backend.checkpoints import Checkpoints
 from localspec.backend.header import not_a_text_generator
 from localspec.backend.model import Weights
-from localspec.backend.native import FloatRows, ggml, llama, logged_errors
+from localspec.backend.native import FloatRows, get_logits, ggml, llama, logged_errors
 from localspec.backend.placement import Placement, kernel_library
 from localspec.backend.taps import Taps
 from localspec.contracts.backend import Chunk, ChunkResult, shared_prefix
@@ -24,6 +24,7 @@ from localspec.system.interrupts import interrupts_deferred
 _BATCH_ON_OUR_KERNELS = 128
 _BATCH_ON_STOCK = 512
 _MAX_BRANCHES = 8
+_FILE_CHECK_SECONDS = 0.5
 
 
 def batch_size(placement: Placement, context_size: int) -> int:
@@ -38,6 +39,7 @@ class Context:
     ) -> None:
         placement = weights.placement
         self.weights = weights
+        self.is_a_draft = False  # whose logits may be wrong without harm
         self.context_size = size
         self.vocabulary_size = weights.vocabulary.size
         self.batch_size = batch_size(placement, size)
@@ -50,7 +52,7 @@ class Context:
         self._logits = FloatRows(self._max_rows, self.vocabulary_size)
         self._batch = NativeBatch(self.batch_size, self.max_branches)
         self.session: Session | None = None
-        self.handle: Any = None
+        self.handle = 0
         try:
             self._open(self._parameters(threads, sequences, cache_type))
         except BaseException:
@@ -132,7 +134,7 @@ class Context:
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         self._drop_uncommitted()
-        lanes = [lanes_of(chunk.parents) for chunk in chunks]
+        lanes = [lanes_of(chunk.parents) if chunk.draft else [] for chunk in chunks]
         self._check(chunks, lanes)
         self._batch.length = 0
         for chunk in chunks:
@@ -140,7 +142,7 @@ class Context:
             if self._checkpoints:
                 self._checkpoints.save_before(chunk, length)
             self._batch.add(chunk, length)
-        if branches := max(lanes[0], default=0):
+        if lanes[0] and (branches := max(lanes[0])):
             self._branches.fork(chunks[0].sequence, length, branches)
             self._batch.branch(chunks[0], lanes[0], self._branches.ids)
         self._decode()
@@ -175,7 +177,8 @@ class Context:
         if self.session:
             self.session.close()
         self._batch.close()
-        self.handle = self.session = None
+        self.handle = 0
+        self.session = None
 
     def _drop_uncommitted(self) -> None:
         while self._uncommitted:
@@ -208,7 +211,7 @@ class Context:
         for chunk, its_lanes in zip(chunks, lanes, strict=True):
             width += len(chunk.tokens) + len(chunk.draft)
             rows += chunk.rows + len(chunk.draft)
-            if max(its_lanes, default=0) > (self.max_branches if len(chunks) == 1 else 0):
+            if its_lanes and max(its_lanes) > (self.max_branches if len(chunks) == 1 else 0):
                 raise ValueError(f"only a lone chunk's draft may branch, and {self.max_branches} times at most")
         if not 0 < width <= self.batch_size:
             raise ValueError(f"a batch holds 1 to {self.batch_size} tokens")
@@ -218,9 +221,10 @@ class Context:
     def _decode(self) -> None:
         """After a failure any cell may be wrong, so the whole cache is emptied."""
         try:
-            self.weights.check_unchanged()
+            self.weights.watch.check(_FILE_CHECK_SECONDS)  # reading a file that has shrunk would end the process
             status = llama.llama_decode(self.handle, self._batch.native)
-            self.weights.check_unchanged()
+            if not self.is_a_draft:
+                self.weights.watch.check()
             if self.session and (failure := self.session.take_failure()):
                 raise PassError(f"{self.weights.path} failed to run: {failure}. If this repeats, try --kernel off.")
             if status:
@@ -233,16 +237,13 @@ class Context:
             raise
 
     def _results(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        logits = self._logits.at(llama.llama_get_logits(self.handle))  # which waits for a GPU
+        logits = self._logits.at(get_logits(self.handle))  # which waits for a GPU
         hidden = self._taps.read(self._batch.length)
         results = []
-        row = 0
-        token = 0
         for chunk in chunks:
             rows = chunk.rows + len(chunk.draft)
-            results.append(
-                ChunkResult(logits[row : row + rows], None if hidden is None else hidden[token : token + chunk.width])
-            )
-            row += rows
-            token += 0 if hidden is None else chunk.width
+            results.append(ChunkResult(logits[:rows], None if hidden is None else hidden[: chunk.width]))
+            if len(results) < len(chunks):
+                logits = logits[rows:]
+                hidden = None if hidden is None else hidden[chunk.width :]
         return results

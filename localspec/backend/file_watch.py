@@ -1,6 +1,8 @@
 """Notices when a mapped model file is written to, which changes the weights under the running model."""
 
+import math
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +19,7 @@ class FileWatch:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._files: list[tuple[Path, int, tuple[int, int]]] = []
+        self._checked_at = -math.inf
         for path in paths:
             try:
                 descriptor = os.open(path, os.O_RDONLY)
@@ -25,10 +28,15 @@ class FileWatch:
                 raise ModelError(f"Cannot read {path}: {reason(error)}. Check the path.") from error
             self._files.append((path, descriptor, _state(descriptor)))
 
-    def check(self) -> None:
+    def check(self, max_age: float = 0) -> None:
+        """Unless the last check is younger than `max_age` seconds."""
+        now = time.monotonic()
+        if now - self._checked_at < max_age:
+            return
         for path, descriptor, state in self._files:
             if _state(descriptor) != state:
                 raise FileChangedError(f"{path} changed while it was in use, so it must be loaded again.")
+        self._checked_at = now
 
     def close(self) -> None:
         while self._files:

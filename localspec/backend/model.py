@@ -35,7 +35,7 @@ class Weights:
         elif not placement.offload:
             # llama.cpp would keep a mapped file's pages beside its own repacked copy.
             params.load_mode = llama.LLAMA_LOAD_MODE_NONE
-        self._watch = FileWatch(() if params.load_mode == llama.LLAMA_LOAD_MODE_NONE else parts_of(self.path))
+        self.watch = FileWatch(() if params.load_mode == llama.LLAMA_LOAD_MODE_NONE else parts_of(self.path))
         logged_errors()
         with interrupts_deferred():
             self.handle = llama.llama_model_load_from_file(os.fsencode(self.path), params)
@@ -60,11 +60,8 @@ class Weights:
         template = self.header.metadata.get("tokenizer.chat_template")
         return template if isinstance(template, str) and template.strip() else None
 
-    def check_unchanged(self) -> None:
-        self._watch.check()
-
     def close(self) -> None:
-        self._watch.close()
+        self.watch.close()
         if self.handle:
             llama.llama_model_free(self.handle)
         self.handle = None

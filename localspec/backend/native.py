@@ -18,7 +18,7 @@ try:
 except (ImportError, OSError, RuntimeError) as error:
     raise ModelError(f"llama.cpp cannot be loaded ({error}). Reinstall llama-cpp-python.") from error
 
-__all__ = ["FloatRows", "ggml", "llama", "logged_errors"]
+__all__ = ["FloatRows", "get_final_states", "get_layer_inputs", "get_logits", "ggml", "llama", "logged_errors"]
 
 _ERROR_LEVEL = 4
 _VERBOSE = bool(os.environ.get("LOCALSPEC_DEBUG"))
@@ -47,11 +47,16 @@ class FloatRows:
         self._rows = np.empty((0, width), np.float32)
         self._address = 0
 
-    def at(self, pointer: Any) -> NDArray[np.float32]:
-        if pointer and (address := ctypes.addressof(pointer.contents)) != self._address:
-            self._rows = np.ctypeslib.as_array(pointer, self._shape)
+    def at(self, address: int | None) -> NDArray[np.float32]:
+        if address and address != self._address:
+            self._rows = np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_float)), self._shape)
             self._address = address
         return self._rows
+
+
+def _giving_an_address(name: str, *more_arguments: Any) -> Any:
+    """The binding's own would make a pointer object for each call."""
+    return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, *more_arguments)((name, llama.llama_cpp._lib))
 
 
 def _ggml_libraries() -> list[ctypes.CDLL]:
@@ -65,3 +70,6 @@ _log_callback = llama.llama_log_callback(_log)
 llama.llama_log_set(_log_callback, None)
 llama.llama_backend_init()
 ggml = Ggml(_ggml_libraries())
+get_logits = _giving_an_address("llama_get_logits")
+get_final_states = _giving_an_address("llama_get_embeddings_nextn")
+get_layer_inputs = _giving_an_address("llama_get_embeddings_layer_inp", ctypes.c_uint32)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from localspec.backend.header import Header
-from localspec.backend.native import FloatRows, llama
+from localspec.backend.native import FloatRows, get_final_states, get_layer_inputs, llama
 from localspec.contracts.backend import HiddenStates
 
 # The architectures whose graphs set `t_layer_inp` and `t_h_nextn`. Tapping another aborts, or gives nothing.
@@ -120,9 +120,9 @@ class Taps:
         """Of the last pass."""
         if not self._rows:
             return None
-        return np.concatenate([rows.at(self._pointer(layer))[:tokens] for layer, rows in self._rows], axis=1)
+        return np.concatenate([rows.at(self._address(layer))[:tokens] for layer, rows in self._rows], axis=1)
 
-    def _pointer(self, layer: int) -> Any:
+    def _address(self, layer: int) -> Any:
         if layer == self._final:
-            return llama.llama_get_embeddings_nextn(self._context)
-        return llama.llama_get_embeddings_layer_inp(self._context, layer)
+            return get_final_states(self._context)
+        return get_layer_inputs(self._context, layer)

@@ -18,6 +18,7 @@ _SIBLING_STEPS = (0.03, 0.06, 0.1, 0.16, 0.25)
 _MAX_SIBLINGS = 3
 # Tokens further than this below the best logit are too unlikely to be worth any work.
 _NEGLIGIBLE_GAP = 7
+_FEW_TOKENS = 64  # for which Python is quicker than NumPy, with caches that a pass has emptied
 
 Shift = Callable[[NDArray[np.intp]], Logits | None]
 
@@ -27,23 +28,25 @@ def candidates_from(tip: Tip, logits: Logits, shift: Shift | None = None) -> lis
     request = tip.request
     sampler = request.sampler
     logits = sampler.adjusted(logits, tip.path)
-    best = logits.item(logits.argmax())
+    likeliest = int(logits.argmax())
+    best = logits.item(likeliest)
     if not math.isfinite(best):
         return []  # only the target has the tokens that are allowed
     (tokens,) = (logits >= best - _NEGLIGIBLE_GAP * max(sampler.settings.temperature, 1)).nonzero()
-    scores = logits[tokens]
-    if shift and (correction := shift(tokens)) is not None:
-        scores += correction
-    if sampler.is_greedy:
-        at = scores.argmax()
-        distribution = Distribution.certain(tokens.item(at))
-        weights = np.exp(scores - scores.item(at))
+    if len(tokens) == 1:
+        ranked = [(likeliest, 1.0)]
+        distribution = Distribution.certain(likeliest)
+    elif sampler.is_greedy:
+        scores = _shifted(logits, tokens, shift)
+        scores -= scores.item(scores.argmax())
+        ranked = _likeliest(tokens, np.exp(scores, out=scores), tip.min_sibling_probability / 2)
+        distribution = Distribution.certain(ranked[0][0])
     else:
-        places, probabilities = sampler.distribution(scores)
-        tokens = tokens[places]
-        distribution = Distribution(tokens, probabilities)
-        weights = sampler.noisy(distribution, len(tip.path), request.rule.draft_stream(len(tip.path)))
-    (token, confidence), *others = _likeliest(tokens, weights, tip.min_sibling_probability / 2)
+        places, probabilities = sampler.distribution(_shifted(logits, tokens, shift))
+        distribution = Distribution(tokens[places], probabilities)
+        noisy = sampler.noisy(distribution, len(tip.path), request.rule.draft_stream(len(tip.path)))
+        ranked = _likeliest(distribution.tokens, noisy, tip.min_sibling_probability / 2)
+    (token, confidence), *others = ranked
     first = rated(tip, token, confidence)
     first.drawn_from = distribution
     if request.relaxation and request.relaxation.needs_draft_logits:
@@ -68,9 +71,16 @@ def top_probability(logits: Logits, likeliest: int) -> float:
     return float(1 / np.exp(logits[logits >= best - _NEGLIGIBLE_GAP] - best).sum())
 
 
+def _shifted(logits: Logits, tokens: NDArray[np.intp], shift: Shift | None) -> Logits:
+    scores = logits.take(tokens)
+    if shift and (correction := shift(tokens)) is not None:
+        scores += correction
+    return scores
+
+
 def _likeliest(tokens: NDArray[np.intp], weights: NDArray[Any], min_share: float) -> list[tuple[int, float]]:
     """The first, and the next few that have `min_share` of the weight, with their shares. It uses up the weights."""
-    total = float(weights.sum())
+    total = math.fsum(weights.tolist()) if len(weights) <= _FEW_TOKENS else float(weights.sum())
     left = 1.0
     found: list[tuple[int, float]] = []
     while not found or (left > min_share and len(found) <= _MAX_SIBLINGS):

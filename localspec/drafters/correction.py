@@ -21,12 +21,16 @@ class OwnLogits:
     def __init__(self) -> None:
         self._start = 0  # the length of the text that the draft followed
         self._by_path: dict[tuple[int, ...], Logits] = {}
+        self._buffers: list[Logits] = []  # by depth, since a new array of this size costs more than the copy
 
     def note(self, tokens: Sequence[int], path: Sequence[int], logits: Logits) -> None:
         if len(tokens) != self._start:
             self._start = len(tokens)
             self._by_path = {}
-        self._by_path[tuple(path)] = logits.copy()
+        while len(self._buffers) <= len(path):
+            self._buffers.append(np.empty_like(logits))
+        buffer = self._by_path[tuple(path)] = self._buffers[len(path)]
+        buffer[:] = logits
 
     def for_last(self, tokens: Sequence[int]) -> Logits | None:
         """Those for the last of `tokens`, if the draft reached that place."""
@@ -37,5 +41,5 @@ class OwnLogits:
 
 def shift(weight: float, target: Logits, own: Logits, tokens: NDArray[np.intp]) -> Logits | None:
     """What to add to the logits of `tokens`, given both models' logits for the last committed token."""
-    difference: Logits = target[tokens] - own[tokens]
+    difference: Logits = target.take(tokens) - own.take(tokens)
     return weight * difference if math.isfinite(difference.sum()) else None

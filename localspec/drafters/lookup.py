@@ -104,12 +104,12 @@ class Lookup:
         self._copy_distance = 0
         self._copy_seen_at = -_COPY_MEMORY
         self._logits: Logits | None = None
-        self._best_logit = 0.0
+        self._best_logit: float | None = None
 
     def note_logits(self, logits: Logits | None) -> None:
         """The target's, for the last committed token."""
         self._logits = logits
-        self._best_logit = 0 if logits is None else logits.item(logits.argmax())
+        self._best_logit = None
 
     def index(self, tokens: Sequence[int]) -> None:
         """`tokens` only ever grows."""
@@ -130,7 +130,7 @@ class Lookup:
         by_token: dict[int, list[_Match]] = {}
         for match in matches:
             by_token.setdefault(match.token, []).append(match)
-        best = max(max(by_token.values(), key=self._merit))
+        best = max(matches if len(by_token) == 1 else max(by_token.values(), key=self._merit))
         if best.length >= _COPY_LENGTH and best.distance:
             self._copy_distance = best.distance
             self._copy_seen_at = end
@@ -151,7 +151,11 @@ class Lookup:
         return merit + _FOR_OWN_TEXT * is_own - _FOR_LOGIT * self._gap(best.token), best.rank
 
     def _gap(self, token: int) -> float:
-        return _GAP_STEPS[0] if self._logits is None else min(self._best_logit - self._logits.item(token), _WIDEST_GAP)
+        if self._logits is None:
+            return _GAP_STEPS[0]
+        if self._best_logit is None:
+            self._best_logit = self._logits.item(self._logits.argmax())
+        return min(self._best_logit - self._logits.item(token), _WIDEST_GAP)
 
     def _matches(self, tail: list[int], end: int) -> list[_Match]:
         matches: list[_Match] = []

@@ -70,8 +70,8 @@ class ModelDrafter(Drafter[_State]):
             own = rows[0] if len(rows) == 2 else own_logits.for_last(request.tokens)
             if own is not None:
                 shift = partial(correction.shift, self.correction_weight, request.last_logits, own)
-        own_logits.note(request.tokens, tip.path, rows[-1])
         candidates = candidates_from(tip, rows[-1], shift)
+        own_logits.note(request.tokens, tip.path, rows[-1])  # which overwrites those of the last draft
         if candidates:
             request.planner.note_model_candidate(candidates[0])
         return candidates

@@ -27,8 +27,10 @@ class SuffixIndex:
 
     def places(self, tail: Sequence[int]) -> list[int]:
         """Places that follow the end of `tail`, latest last. Unless the longest key is found, one can come twice."""
-        longest, *shorter = (self._places.get(tuple(tail[-length:]), []) for length in _KEY_LENGTHS)
-        return longest or [place for places in shorter for place in places]
+        longest, *shorter = _KEY_LENGTHS
+        if places := self._places.get(tuple(tail[-longest:])):
+            return places
+        return [place for length in shorter for place in self._places.get(tuple(tail[-length:]), ())]
 
     def match_length(self, place: int, tail: Sequence[int]) -> int:
         length = 0

@@ -1,5 +1,6 @@
 """The engine, whose `step` is the one decode loop. Plain decoding is a step with empty drafts."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -53,6 +54,7 @@ class Engine:
     def __post_init__(self) -> None:
         draft_caches = [drafter.cache for drafter in self.drafters if drafter.cache]
         self.scheduler = Scheduler(self.target, draft_caches, self.parallel, self.sequences)
+        self._is_end = functools.cache(self.tokenizer.is_end)
         self._speculator = Speculator(self.drafters, self.target.vocabulary_size)
         if taps := [layer for drafter in self.drafters for layer in drafter.taps]:
             self.target.tap(taps)
@@ -115,10 +117,10 @@ class Engine:
             remaining=min(settings.max_tokens or room, room),
             sampler=sampler,
             rule=RULES["exact" if settings.is_lossy else settings.accept],
-            relaxation=Relaxation(settings, self.tokenizer.is_end) if settings.is_lossy else None,
+            relaxation=Relaxation(settings, self._is_end) if settings.is_lossy else None,
             planner=self.planner,
             reply=EventBuilder(self.tokenizer, prepared, settings),
-            is_end=self.tokenizer.is_end,
+            is_end=self._is_end,
         )
         if self.frozen_planner and settings.seed is not None and not sampler.is_greedy:
             state.planner = self.frozen_planner()

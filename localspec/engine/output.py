@@ -45,7 +45,7 @@ class EventBuilder:
         self._count += 1
         if self._count == 1:
             self._first_token_at = time.perf_counter()
-        if self._tokenizer.is_end(token):
+        if request.is_end(token):
             self.is_stopped = True
             return []
         if self._settings.logprobs is not None:

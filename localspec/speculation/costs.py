@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 _KNOTS = (1, 2, 3, 4, 6, 8, 16)
 _CONTEXT_UNIT = 1000
 # Places among the coefficients.
+_OF_CONTEXT = -3
 _PER_TOKEN_OF_CONTEXT = -2
 _FOR_A_CHANGE = -1
 
@@ -34,6 +35,7 @@ _MAX_SURPRISE = 0.35
 # After the first timings, several are learned from at once, which takes little longer than one.
 _FIRST_TIMINGS = 16
 _TIMINGS_AT_ONCE = 4
+_SAMPLED_EVERY = 5
 
 
 class CostCurve:
@@ -42,8 +44,14 @@ class CostCurve:
     Questions are answered without NumPy: a step asks many, each time with caches that the weights have emptied.
     """
 
-    def __init__(self, one_token_seconds: float, slopes: tuple[float, ...], *, replays: bool = False) -> None:
-        """`replays` is for a model that rewinds to a checkpoint, and so evaluates most accepted draft tokens twice."""
+    def __init__(
+        self, one_token_seconds: float, slopes: tuple[float, ...], *, replays: bool = False, samples: bool = False
+    ) -> None:
+        """`replays` is for a model that rewinds to a checkpoint, and so evaluates most accepted draft tokens twice.
+
+        `samples` is for a model with so many passes that a share of their timings is enough.
+        """
+        self._samples = samples
         self._passes = 2 if replays else 1
         self._shape = np.array([1, *slopes, 0.1, 0.03, 0.02])
         self._shape_drift = np.diag((_SHAPE_DRIFT * self._shape) ** 2)
@@ -69,7 +77,9 @@ class CostCurve:
 
     def seconds(self, width: int, context: int) -> float:
         """If the batch before it had the same width."""
-        return self._expected(_features(width, context, False))
+        coefficients = self._coefficients
+        per_context = coefficients[_OF_CONTEXT] + coefficients[_PER_TOKEN_OF_CONTEXT] * (width - 1)
+        return sum(map(mul, _width_features(width), coefficients), per_context * context / _CONTEXT_UNIT)
 
     def marginal_seconds(self, width: int, context: int) -> float:
         """What one more token adds to a batch of `width`.
@@ -88,23 +98,23 @@ class CostCurve:
     def observe(self, width: int, context: int, seconds: float) -> None:
         if not self._learns:
             return
-        self._tilt = self._random.gauss(0, 1)
-        self._pending.append((_features(width, context, width != self._last_width), seconds))
-        self._observed = self._observed + 1
+        is_a_change = width != self._last_width
+        self._observed += 1
         self._last_width = width
-        if self._observed < _FIRST_TIMINGS or self._observed % _TIMINGS_AT_ONCE == 0:
+        if self._samples and self._observed > _FIRST_TIMINGS and self._observed % _SAMPLED_EVERY:
+            return
+        self._tilt = self._random.gauss(0, 1)
+        self._pending.append((_features(width, context, is_a_change), seconds))
+        if self._observed < _FIRST_TIMINGS or len(self._pending) == _TIMINGS_AT_ONCE:
             drift = self._together(_LOAD_DRIFT) + self._coefficients[0] ** 2 * self._shape_drift
             self._covariance += len(self._pending) * drift
             for timing in self._pending:
                 self._update(*timing)
             self._pending.clear()
 
-    def _expected(self, features: tuple[float, ...]) -> float:
-        return math.fsum(map(mul, features, self._coefficients))
-
     def _update(self, features: tuple[float, ...], seconds: float) -> None:
         base = self._coefficients[0]
-        expected = self._expected(features)
+        expected = sum(map(mul, features, self._coefficients))
         pull = self._covariance.dot(features)
         pulls = pull.tolist()
         doubt = sum(map(mul, features, pulls)) + (_TIMING_NOISE * expected) ** 2
