@@ -17,7 +17,8 @@ set(LOCALSPEC_EMULATE "" CACHE FILEPATH "For tests: a header that gives AVX-VNNI
 set(LOCALSPEC_DRIVER "" CACHE FILEPATH "For tests: build a program from this source, in place of the library")
 
 set(src localspec/kernels/src)
-set(sources attention.cpp buffers.cpp cache.cpp chain.cpp cpu.cpp exports.cpp product.cpp repack.cpp rows.cpp runs.cpp)
+set(sources attention.cpp buffers.cpp cache.cpp chain.cpp convolution.cpp cpu.cpp delta.cpp exports.cpp product.cpp
+  repack.cpp rows.cpp runs.cpp states.cpp)
 list(TRANSFORM sources PREPEND ${src}/)
 if(LOCALSPEC_DRIVER)
   add_executable(localspec_kernels ${sources} ${LOCALSPEC_DRIVER})

@@ -2,16 +2,18 @@
 
 import logging
 import re
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from localspec.api import timing
+from localspec.api.drafts import Draft, head_draft, model_draft
 from localspec.backend import devices, fit, trial
 from localspec.backend.context import Context
 from localspec.backend.header import Header, read_header
+from localspec.backend.heads import head_for
 from localspec.backend.model import Weights
 from localspec.backend.placement import Placement, layer_count
 from localspec.chat.prompter import Prompter
@@ -22,12 +24,10 @@ from localspec.data.options import LoadOptions
 from localspec.drafters.bridge import BridgedDrafter
 from localspec.drafters.grammar import GrammarDrafter
 from localspec.drafters.lookup import LookupDrafter
-from localspec.drafters.model import ModelDrafter
 from localspec.engine.engine import Engine
 from localspec.errors import InvalidInputError, ModelError
 from localspec.hub.discover import name_of
-from localspec.hub.pair import ModelFiles, model_files, token_difference
-from localspec.speculation import costs
+from localspec.hub.pair import ModelFiles, model_files
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.planner import Planner
 from localspec.system import files
@@ -72,36 +72,43 @@ def _load(
 ) -> LoadedModel:
     header = read_header(models.target)
     draft_header = read_header(models.draft) if models.draft else None
-    plan = fit.plan(options, budget, header, draft_header)
+    head = head_for(header, draft_header) if draft_header else None
+    plan = fit.plan(options, budget, header, None if head else draft_header)
     _warn_of_an_unused_gpu(options, budget)
     threads = resources.enter_context(closing(devices.ThreadPool(options.threads or devices.default_threads())))
 
-    def load(header: Header, placement: Placement, size: int, cache_type: str = "f16") -> Context:
+    def load(header: Header, placement: Placement, size: int, *, is_target: bool) -> Context:
+        cache_type = options.cache_type if is_target else "f16"
         if not may_crash:
             trial.check(header, cache_type)
-        weights = resources.enter_context(closing(Weights(header, placement)))
-        return resources.enter_context(closing(Context(weights, size, threads, options.sequences, cache_type)))
+        weights = resources.enter_context(closing(Weights(header, placement, with_mtp=bool(head))))
+        context = Context(weights, size, threads, options.sequences, cache_type, takes_drafts=is_target)
+        return resources.enter_context(closing(context))
 
-    target = load(header, plan.target, plan.context_size, options.cache_type)
-    draft = None
+    target = load(header, plan.target, plan.context_size, is_target=True)
     weights = target.weights
     template = _template(weights, template_source, options)
     if plan.context_size > weights.trained_context:
         log.warning("The model was trained on %s tokens; past them its text may degrade.", weights.trained_context)
+    target_costs = timing.model_costs(target)
+    # Before a head shares the kernels' session, and adds what it leaves to llama.cpp.
+    fallbacks = tuple(target.left_to_llama_cpp())
+    rounding_caveat = _rounding_caveat(target)
+    draft = None
     try:
-        draft = load(draft_header, plan.draft, plan.draft_context_size) if draft_header and plan.draft else None
+        if head:
+            draft = head_draft(head, target, threads, options.sequences, resources)
+        elif draft_header and plan.draft:
+            draft = model_draft(load(draft_header, plan.draft, plan.draft_context_size, is_target=False), target)
     except ModelError as error:
         if options.draft != "auto":
             raise
         log.warning("The draft is left out. %s", error)
-    if draft:
-        draft.is_a_draft = True
-    is_bridged = bool(draft and token_difference(header, draft.weights.header))
-    planner = Planner(_measure(target), _measure(draft) if draft else None)
+    planner = Planner(target_costs, draft.costs if draft else None)
 
     def frozen_planner() -> Planner:
-        share = draft_header.weight_bytes / header.weight_bytes + _DRAFT_OVERHEAD if draft_header else 0
-        return Planner(planner.target.frozen(1), planner.model.frozen(share) if planner.model else None)
+        draft_costs = draft.costs.frozen(draft.weight_bytes / header.weight_bytes + _DRAFT_OVERHEAD) if draft else None
+        return Planner(target_costs.frozen(1), draft_costs)
 
     info = ModelInfo(
         name=name_of(header.path),
@@ -112,10 +119,10 @@ def _load(
         threads=threads.size,
         gpu=weights.placement.gpu,
         kernel=weights.placement.isa,
-        fallbacks=tuple(target.left_to_llama_cpp()),
-        rounding_caveat=_rounding_caveat(target),
-        draft_name=name_of(draft.weights.path) if draft else None,
-        is_bridged=is_bridged,
+        fallbacks=fallbacks,
+        rounding_caveat=rounding_caveat,
+        draft_name=draft.name if draft else None,
+        is_bridged=bool(draft and isinstance(draft.drafter, BridgedDrafter)),
         layers=_layers(weights),
         draft_layers=_layers(draft.weights) if draft else {},
         estimated_bytes={"RAM": plan.ram, **plan.vram},
@@ -126,25 +133,20 @@ def _load(
         prompter=Prompter(weights.vocabulary, template, target.context_size),
         planner=planner,
         frozen_planner=None if info.identical_to_plain else frozen_planner,
-        drafters=_drafters(options, target, draft, is_bridged),
+        drafters=_drafters(options, target, draft),
         parallel=options.parallel,
         sequences=options.sequences,
     )
-    return LoadedModel(engine, info, [context.weights for context in (target, draft) if context])
+    return LoadedModel(engine, info, [each.weights for each in (target, draft) if each])
 
 
-def _drafters(options: LoadOptions, target: Context, draft: Context | None, is_bridged: bool) -> list[Drafter[Any]]:
+def _drafters(options: LoadOptions, target: Context, draft: Draft | None) -> list[Drafter[Any]]:
     """The cheapest first."""
-    tokenizer = target.weights.vocabulary
-    drafters: list[Drafter[Any]] = [
+    return [
         GrammarDrafter(),
-        LookupDrafter(tokenizer, target.context_size, uses_text=options.lookup),
+        LookupDrafter(target.weights.vocabulary, target.context_size, uses_text=options.lookup),
+        *([draft.drafter] if draft else []),
     ]
-    if draft and is_bridged:
-        drafters.append(BridgedDrafter(draft, draft.weights.vocabulary, tokenizer))
-    elif draft:
-        drafters.append(ModelDrafter(draft, target.vocabulary_size))
-    return drafters
 
 
 def _warn_of_an_unused_gpu(options: LoadOptions, budget: fit.Budget) -> None:
@@ -169,18 +171,6 @@ def _template(weights: Weights, source: str | None, options: LoadOptions) -> Cha
     origin = str(options.chat_template or weights.path)
     vocabulary = weights.vocabulary
     return ChatTemplate(source or weights.chat_template or CHATML, origin, vocabulary.bos_text, vocabulary.eos_text)
-
-
-def _measure(context: Context) -> costs.CostCurve:
-    """Times one token. The pass before it repacks the weights or warms the GPU."""
-    for _ in range(2):
-        start = time.perf_counter()
-        context.forward([Chunk(0, [0], 1)])
-        seconds = time.perf_counter() - start
-        context.rewind(0, ())
-    placement = context.weights.placement
-    slopes = costs.OUR_KERNELS if placement.isa else costs.GPU if placement.gpu else costs.STOCK_CPU
-    return costs.CostCurve(seconds, slopes, replays=context.weights.is_recurrent, samples=context.is_a_draft)
 
 
 def _layers(weights: Weights) -> dict[str, int]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from localspec.backend.native import llama
 from localspec.contracts.backend import ROOT, Chunk
 
+PADDING = 0  # any token will do
+
 
 class NativeBatch:
     def __init__(self, size: int, max_branches: int) -> None:
@@ -17,20 +19,25 @@ class NativeBatch:
         self._sequence_counts = self.native.n_seq_id
         self._sequences = self.native.seq_id[:size]
 
-    def add(self, chunk: Chunk, position: int) -> None:
-        """The chunk's tokens from that position on, and its draft tokens by their depth, all in its own sequence."""
+    def add(self, chunk: Chunk, position: int, width: int = 0) -> None:
+        """The chunk's tokens from that position on, its draft tokens by their depth, and padding up to `width`."""
         positions = list(range(position, position + len(chunk.tokens)))
         root = len(positions) - 1
         for parent in chunk.parents:
             positions.append(positions[root + 1 + parent] + 1)
-        first_row = self.length + len(chunk.tokens) - chunk.rows
-        for at, token in enumerate([*chunk.tokens, *chunk.draft], self.length):
+        rows = range(len(chunk.tokens) - chunk.rows, len(positions))
+        tokens = [*chunk.tokens, *chunk.draft]
+        while len(tokens) < width:
+            tokens.append(PADDING)
+            positions.append(positions[-1] + 1)
+        for index, token in enumerate(tokens):
+            at = self.length + index
             self._tokens[at] = token
-            self._positions[at] = positions[at - self.length]
-            self._wants_logits[at] = at >= first_row
+            self._positions[at] = positions[index]
+            self._wants_logits[at] = index in rows
             self._sequence_counts[at] = 1
             self._sequences[at][0] = chunk.sequence
-        self.length += len(positions)
+        self.length += len(tokens)
         self.native.n_tokens = self.length
 
     def branch(self, chunk: Chunk, lanes: Sequence[int], branch_ids: Sequence[int]) -> None:

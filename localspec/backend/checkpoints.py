@@ -1,12 +1,17 @@
-"""Rewinding for recurrent and hybrid models, whose state cannot be trimmed: it is saved, and put back."""
+"""Rewinding for recurrent and hybrid models, whose state cannot be trimmed: it is saved, and put back.
+
+This serves for prompts, and for the drafts that snapshots cannot roll back.
+"""
 
 import ctypes
 from collections import defaultdict
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 from localspec.backend.native import llama
 from localspec.contracts.backend import Chunk
 from localspec.data.request import MAX_DRAFT_TOKENS
+from localspec.kernels.library import Session
 
 # Only the recurrent part: a hybrid's attention cache is trimmed as usual.
 _FLAGS = llama.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
@@ -23,12 +28,19 @@ class Checkpoints:
     """Two for each sequence: before the latest draft, and shortly before the prompt's end, where the next turn of a
     conversation is likely to differ."""
 
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: int, session: Session | None) -> None:
         self._context = context
+        self._session = session
         self._saved: defaultdict[int, dict[str, _Checkpoint]] = defaultdict(dict)
+        self._rollbacks: dict[int, int] = {}  # how far each sequence last went back by a snapshot
 
-    def save_before(self, chunk: Chunk, length: int) -> None:
-        starts_a_draft = bool(chunk.draft) or 0 < chunk.speculative <= len(chunk.tokens)
+    def note_rollback(self, sequence: int, tokens: int) -> None:
+        self._rollbacks[sequence] = tokens
+
+    def note_chunk(self, chunk: Chunk, length: int, *, has_snapshots: bool) -> None:
+        """Saves the state before the chunk, if it may be needed."""
+        starts_a_draft = (bool(chunk.draft) and not has_snapshots) or 0 < chunk.speculative <= len(chunk.tokens)
+        rollback = self._rollbacks.pop(chunk.sequence, 0)
         if not length or not (starts_a_draft or len(chunk.tokens) > _MAX_REPLAY):
             return
         kind = "draft" if starts_a_draft else "prompt"
@@ -36,8 +48,9 @@ class Checkpoints:
         size = llama.llama_state_seq_get_size_ext(self._context, chunk.sequence, _FLAGS)
         earlier = saved.pop(kind, None)
         state = earlier.state if earlier and len(earlier.state) == size else (ctypes.c_uint8 * size)()
-        if llama.llama_state_seq_get_data_ext(self._context, state, size, chunk.sequence, _FLAGS) == size:
-            saved[kind] = _Checkpoint(length, state)
+        with self._session.states_written_out(rollback) if self._session else nullcontext():
+            if llama.llama_state_seq_get_data_ext(self._context, state, size, chunk.sequence, _FLAGS) == size:
+                saved[kind] = _Checkpoint(length, state)
 
     def restore(self, sequence: int, max_length: int) -> int:
         """Goes back to the latest checkpoint of at most that length, and returns its length, or 0 if there is none."""

@@ -1,45 +1,43 @@
 """A llama.cpp context: the `Backend` that the engine runs on. It refuses any call that llama.cpp would abort on."""
 
-import ctypes
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from localspec.backend import devices
-from localspec.backend.batch import NativeBatch
+from localspec.backend.batch import PADDING, NativeBatch
 from localspec.backend.branches import Branches, lanes_of
 from localspec.backend.cells import Cells
 from localspec.backend.checkpoints import Checkpoints
-from localspec.backend.header import not_a_text_generator
 from localspec.backend.model import Weights
 from localspec.backend.native import FloatRows, get_logits, ggml, llama, logged_errors
-from localspec.backend.placement import Placement, kernel_library
+from localspec.backend.opening import batch_size, context_parameters, open_context, open_session
+from localspec.backend.snapshots import snapshot_count
 from localspec.backend.taps import Taps
 from localspec.contracts.backend import Chunk, ChunkResult, shared_prefix
 from localspec.data.request import MAX_DRAFT_TOKENS
 from localspec.errors import ModelError, PassError
-from localspec.kernels.library import Session
 from localspec.system.interrupts import interrupts_deferred
 
-# The most tokens in one pass, which bounds the wait for a cancel. Our kernels gain nothing from more.
-_BATCH_ON_OUR_KERNELS = 128
-_BATCH_ON_STOCK = 512
 _MAX_BRANCHES = 8
-_FILE_CHECK_SECONDS = 0.5
-
-
-def batch_size(placement: Placement, context_size: int) -> int:
-    return min(context_size, _BATCH_ON_OUR_KERNELS if placement.isa and not placement.offload else _BATCH_ON_STOCK)
+FILE_CHECK_SECONDS = 0.5
 
 
 class Context:
     """`sequences` share one KV cache of `size` cells, so that any mix of them takes one pass over the weights."""
 
     def __init__(
-        self, weights: Weights, size: int, threads: devices.ThreadPool, sequences: int = 1, cache_type: str = "f16"
+        self,
+        weights: Weights,
+        size: int,
+        threads: devices.ThreadPool,
+        sequences: int = 1,
+        cache_type: str = "f16",
+        *,
+        takes_drafts: bool = True,
     ) -> None:
+        """`takes_drafts` is off for a draft model, which needs no snapshots and whose logits may be wrong unharmed."""
         placement = weights.placement
         self.weights = weights
-        self.is_a_draft = False  # whose logits may be wrong without harm
+        self.takes_drafts = takes_drafts
         self.context_size = size
         self.vocabulary_size = weights.vocabulary.size
         self.batch_size = batch_size(placement, size)
@@ -48,59 +46,29 @@ class Context:
         can_branch = placement.isa and not placement.offload and not weights.is_recurrent
         self.max_branches = min(_MAX_BRANCHES, max(self._max_rows - sequences, 0)) if can_branch else 0
         self._cells = Cells(sequences)
-        self._uncommitted: dict[int, tuple[Chunk, list[int]]] = {}  # the last pass's drafts and their lanes
+        self._uncommitted: dict[int, tuple[Sequence[int], list[int]]] = {}  # the last pass's drafts, and their lanes
         self._logits = FloatRows(self._max_rows, self.vocabulary_size)
         self._batch = NativeBatch(self.batch_size, self.max_branches)
-        self.session: Session | None = None
+        self.session = open_session(placement, threads)
         self.handle = 0
+        params = context_parameters(placement, size, threads, self.session)
+        params.n_seq_max = sequences + self.max_branches
+        params.kv_unified = bool(placement.isa) or sequences > 1  # a lone one on stock kernels runs as in llama-server
+        params.n_outputs_max = self._max_rows
+        params.type_k = params.type_v = ggml.type_ids[cache_type]
+        params.n_rs_seq = snapshot_count(weights.header, placement, sequences) if takes_drafts else 0
         try:
-            self._open(self._parameters(threads, sequences, cache_type))
+            self.handle = open_context(weights, params, threads)
         except BaseException:
             self.close()
             raise
-        threads.attach_to(self.handle)
+        self.snapshots: int = llama.llama_n_rs_seq(self.handle)
+        self._memory = llama.llama_get_memory(self.handle)
         self._taps = Taps(self.handle, weights.header, self.batch_size)
-        self._checkpoints = Checkpoints(self.handle) if weights.is_recurrent else None
+        self._checkpoints = Checkpoints(self.handle, self.session) if weights.is_recurrent else None
+        self._has_snapshots = False  # of the last pass
         branch_ids = range(sequences, sequences + self.max_branches)
         self._branches = Branches(self._memory, branch_ids, bool(weights.sliding_window))
-
-    def _parameters(self, threads: devices.ThreadPool, sequences: int, cache_type: str) -> Any:
-        isa = self.weights.placement.isa
-        is_offloaded = bool(self.weights.placement.offload)
-        params = llama.llama_context_default_params()
-        params.n_ctx = self.context_size
-        params.n_seq_max = sequences + self.max_branches
-        params.kv_unified = bool(isa) or sequences > 1  # a lone sequence on stock kernels runs as in llama-server
-        params.n_batch = params.n_ubatch = self.batch_size
-        params.n_outputs_max = self._max_rows
-        params.n_threads = params.n_threads_batch = threads.size
-        params.op_offload = is_offloaded
-        params.type_k = params.type_v = ggml.type_ids[cache_type]
-        params.no_perf = True
-        if isa:
-            devices.remove_blas()
-            kernel_library().zero_lazily(ggml.backend_cpu_buffer_type())
-            self.session = Session(kernel_library(), isa, threads.size, weights_are_mapped=True)
-            if is_offloaded:
-                self.session.share_with_gpu()
-            else:
-                params.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
-            params.cb_eval = ctypes.cast(self.session.library.visit, llama.ggml_backend_sched_eval_callback)
-            params.cb_eval_user_data = self.session.handle
-        return params
-
-    def _open(self, params: Any) -> None:
-        path = self.weights.path
-        logged_errors()
-        with interrupts_deferred():
-            self.handle = llama.llama_init_from_model(self.weights.handle, params)
-        if not self.handle:
-            why = logged_errors()
-            way_out = "Use --cache-type f16." if "cache type" in why or "quantized" in why else "Lower --ctx-size."
-            raise ModelError(f"No context of {self.context_size:,} tokens can be made for {path} ({why}). {way_out}")
-        self._memory = llama.llama_get_memory(self.handle)
-        if not self._memory:
-            raise not_a_text_generator(path, "an embedding model")
 
     def left_to_llama_cpp(self) -> list[str]:
         """What our kernels, if they are on, could not take in the passes so far."""
@@ -137,30 +105,47 @@ class Context:
         lanes = [lanes_of(chunk.parents) if chunk.draft else [] for chunk in chunks]
         self._check(chunks, lanes)
         self._batch.length = 0
+        width = self._snapshot_width(chunks) if self.snapshots else 0
+        self._has_snapshots = width > 0
         for chunk in chunks:
             length = len(self._cells.tokens[chunk.sequence])
             if self._checkpoints:
-                self._checkpoints.save_before(chunk, length)
-            self._batch.add(chunk, length)
+                self._checkpoints.note_chunk(chunk, length, has_snapshots=self._has_snapshots)
+            self._batch.add(chunk, length, width)
         if lanes[0] and (branches := max(lanes[0])):
             self._branches.fork(chunks[0].sequence, length, branches)
             self._batch.branch(chunks[0], lanes[0], self._branches.ids)
         self._decode()
         for chunk, its_lanes in zip(chunks, lanes, strict=True):
             self._cells.tokens[chunk.sequence] += chunk.tokens
-            if chunk.draft:
-                self._uncommitted[chunk.sequence] = chunk, its_lanes
-        return self._results(chunks)
+            if draft := [*chunk.draft, *[PADDING] * (width - chunk.width)]:
+                self._uncommitted[chunk.sequence] = draft, its_lanes
+        return self._results(chunks, width)
+
+    def _snapshot_width(self, chunks: Sequence[Chunk]) -> int:
+        """The width that every chunk is padded to so that snapshots can serve, or 0 if they cannot.
+
+        llama.cpp cuts chunks of unequal widths into several passes, and a later one can move a sequence's state away
+        from its snapshots.
+        """
+        width = max([chunk.width for chunk in chunks])
+        fits = width * len(chunks) <= min(self.batch_size, self.context_size - self.used_cells())
+        are_decoding = len(chunks) == 1 or all(len(chunk.tokens) == 1 for chunk in chunks)
+        return width if fits and are_decoding and width <= self.snapshots + 1 else 0
 
     def commit(self, sequence: int, path: Sequence[int]) -> None:
         if sequence not in self._uncommitted:
             return
-        chunk, lanes = self._uncommitted.pop(sequence)
+        draft, lanes = self._uncommitted.pop(sequence)
         cached = self._cells.tokens[sequence]
         start = len(cached)
         if self._checkpoints:
-            cached += chunk.draft
-            self._truncate(sequence, start + len(path))
+            if self._has_snapshots and llama.llama_memory_seq_rm(self._memory, sequence, start + len(path), -1):
+                self._checkpoints.note_rollback(sequence, len(draft) - len(path))
+                cached += draft[: len(path)]
+            else:
+                cached += draft
+                self._truncate(sequence, start + len(path))
             return
         if path and lanes[path[-1]]:
             on_the_trunk = sum(lanes[node] == 0 for node in path)
@@ -168,7 +153,7 @@ class Context:
         elif len(path) < len(lanes):
             llama.llama_memory_seq_rm(self._memory, sequence, start + len(path), -1)
         self._branches.prune(start)
-        cached += [chunk.draft[node] for node in path]
+        cached += [draft[node] for node in path]
 
     def close(self) -> None:
         if self.handle:
@@ -221,9 +206,9 @@ class Context:
     def _decode(self) -> None:
         """After a failure any cell may be wrong, so the whole cache is emptied."""
         try:
-            self.weights.watch.check(_FILE_CHECK_SECONDS)  # reading a file that has shrunk would end the process
+            self.weights.watch.check(FILE_CHECK_SECONDS)  # reading a file that has shrunk would end the process
             status = llama.llama_decode(self.handle, self._batch.native)
-            if not self.is_a_draft:
+            if self.takes_drafts:
                 self.weights.watch.check()
             if self.session and (failure := self.session.take_failure()):
                 raise PassError(f"{self.weights.path} failed to run: {failure}. If this repeats, try --kernel off.")
@@ -236,7 +221,7 @@ class Context:
                 self._truncate(sequence, 0)
             raise
 
-    def _results(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+    def _results(self, chunks: Sequence[Chunk], padded_width: int) -> list[ChunkResult]:
         logits = self._logits.at(get_logits(self.handle))  # which waits for a GPU
         hidden = self._taps.read(self._batch.length)
         results = []
@@ -245,5 +230,5 @@ class Context:
             results.append(ChunkResult(logits[:rows], None if hidden is None else hidden[: chunk.width]))
             if len(results) < len(chunks):
                 logits = logits[rows:]
-                hidden = None if hidden is None else hidden[chunk.width :]
+                hidden = None if hidden is None else hidden[padded_width or chunk.width :]
         return results

@@ -86,7 +86,9 @@ class _Fitter:
         self._budget = budget
         self._target = target
         self._draft = draft
-        self._footprints = {id(header): Footprint(header) for header in (target, draft) if header}
+        self._footprints = {
+            id(header): Footprint(header, takes_drafts=header is target) for header in (target, draft) if header
+        }
         self._free = {device.name: device.free_bytes for device in budget.devices}
         is_kernel_named = options.kernel not in ("auto", "off")
         self.asked_layers = 0 if options.gpu_layers is None and is_kernel_named else options.gpu_layers

@@ -4,9 +4,10 @@ import math
 import re
 from dataclasses import dataclass
 
-from localspec.backend.context import batch_size
 from localspec.backend.header import Header
+from localspec.backend.opening import batch_size
 from localspec.backend.placement import Placement, layer_count
+from localspec.backend.snapshots import resident_states, state_bytes
 from localspec.data.request import MAX_DRAFT_TOKENS
 
 _LAYER = re.compile(r"blk\.(\d{1,4})\.(.+)")
@@ -34,7 +35,8 @@ class _Layer:
 
 
 class Footprint:
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: Header, *, takes_drafts: bool = True) -> None:
+        self._takes_drafts = takes_drafts
         self._header = header
         self._layers = [_Layer() for _ in range(layer_count(header))]
         self._embeddings = 0  # they stay in RAM
@@ -52,7 +54,7 @@ class Footprint:
         for index in range(max(blocks, 0)):
             has_own_cache = index < blocks - header.number("attention.shared_kv_layers")
             self._layers[index].cache_width = _cache_width(shapes[index]) if has_own_cache else 0
-            self._layers[index].state = _FLOAT * _state_size(header, shapes[index])
+            self._layers[index].state = state_bytes(header, index)
         tied = None if "output.weight" in header.tensors else header.tensors.get("token_embd.weight")
         self._tied_output = tied.size if tied else 0
         self._feed_forward = max(
@@ -62,8 +64,9 @@ class Footprint:
     def need(self, placement: Placement, context_size: int, sequences: int, cache_type: str) -> Need:
         header = self._header
         cells = math.ceil(context_size / _CELL_PADDING) * _CELL_PADDING
+        states = sequences * (resident_states(header, placement, sequences) if self._takes_drafts else 1)
         sizes = [
-            layer.weights + int(layer.cache_width * cells * _CACHE_BYTES[cache_type]) + layer.state * sequences
+            layer.weights + int(layer.cache_width * cells * _CACHE_BYTES[cache_type]) + int(layer.state * states)
             for layer in self._layers
         ]
         batch = batch_size(placement, context_size)
@@ -93,14 +96,3 @@ def _cache_width(shapes: dict[str, tuple[int, ...]]) -> int:
     if "attn_qkv" in shapes and "attn_output" in shapes:
         return max(shapes["attn_qkv"][-1] - shapes["attn_output"][0], 0)
     return 0
-
-
-def _state_size(header: Header, shapes: dict[str, tuple[int, ...]]) -> int:
-    """The numbers that a recurrent layer keeps: its convolution's last inputs, and its own state."""
-    convolution = shapes.get("ssm_conv1d") or shapes.get("shortconv.conv")
-    size = (convolution[0] - 1) * convolution[-1] if convolution else 0
-    if "ssm_conv1d" in shapes:
-        size += header.number("ssm.state_size") * header.number("ssm.inner_size")
-    if "time_mix_key" in shapes:
-        size += header.number("embedding_length") * (header.number("wkv.head_size") + 2)
-    return size

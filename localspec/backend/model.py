@@ -16,12 +16,13 @@ _SIGNS_OF_A_NEWER_FILE = ("unknown model architecture", "unknown pre-tokenizer",
 
 
 class Weights:
-    def __init__(self, header: Header, placement: Placement, *, in_place: bool = False) -> None:
+    def __init__(self, header: Header, placement: Placement, *, in_place: bool = False, with_mtp: bool = False) -> None:
         """`in_place` maps the file and copies none of it, which is quick to load and slow to run."""
         self.header = header
         self.path = header.path
         self.placement = placement
         params = llama.llama_model_default_params()
+        params.load_mtp = with_mtp
         params.n_gpu_layers = placement.gpu_layers
         # Kept, since llama.cpp holds on to its parameters. The list of devices ends in a null.
         self._devices = (ctypes.c_void_p * (len(placement.offload) + 1))(*(at.handle for at, _ in placement.offload))

@@ -117,7 +117,7 @@ def _run(name: str, cache_type: str) -> None:
         with (
             closing(devices.ThreadPool(min(devices.default_threads(), _MAX_THREADS))) as threads,
             closing(Weights(header, Placement(), in_place=True)) as weights,
-            closing(Context(weights, _CONTEXT, threads, cache_type=cache_type)) as context,
+            closing(Context(weights, _CONTEXT, threads, cache_type=cache_type, takes_drafts=False)) as context,
         ):
             vocabulary = weights.vocabulary
             if not all(0 <= token < vocabulary.size for token in vocabulary.tokenize(_SAMPLE)):

@@ -56,6 +56,8 @@ class Backend(KvCache, Protocol):
     batch_size: int
     vocabulary_size: int
     max_branches: int  # a draft tree's leaves after the first, in a chunk that has the batch to itself
+    # A recurrent model's. It rolls back drafts of up to this length with no second pass, unless beside a prefill.
+    snapshots: int
 
     def tap(self, layers: Sequence[int]) -> None:
         """From now on, `forward` also gives the inputs of these layers. The one past the last is the final state."""

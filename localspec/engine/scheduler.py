@@ -83,5 +83,7 @@ class Scheduler:
         chunk_length = max(prefill_room // max(len(self.running) - len(decoding), 1), 1)
         lengths = [min(request.uncached, chunk_length) for request in self.running]
         draft_room = min(batch_size - sum(lengths), free_cells) // max(len(decoding), 1)
+        if self._target.snapshots and len(self.running) > 1:
+            draft_room = min(draft_room, self._target.snapshots) if len(decoding) == len(self.running) else 0
         max_branches = self._target.max_branches if len(self.running) == 1 else 0
         return Batch(self.running.copy(), lengths, decoding, min(draft_room, MAX_DRAFT_TOKENS), max_branches)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gguf import TokenType
 
 from localspec.backend.header import Header, read_header
+from localspec.backend.heads import has_an_mtp_head
 from localspec.data.options import LoadOptions, PathOrName
 from localspec.errors import BadFileError, ModelError
 from localspec.hub import catalog, measurements
@@ -83,6 +84,8 @@ def _resolve_draft(draft: PathOrName | None, model: PathOrName | None, target: H
         return None
     if draft != "auto":
         return resolve(draft)
+    if has_an_mtp_head(target):
+        return target.path
     fit = [candidate for candidate in candidates(target) if not candidate.why_unfit]
     typed = catalog.DEFAULT_MODEL if model is None else os.fspath(model)
     is_from_catalog = catalog.find(typed) is not None and not typed.lower().endswith(".gguf")

@@ -2,28 +2,26 @@
 
 import ctypes
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import c_bool, c_char_p, c_int, c_int32, c_int64, c_void_p
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from localspec import kernels
 from localspec.kernels.ggml import Ggml
 
 # In the order of `OpIds` in src/ggml_abi.h.
-_OPS: tuple[str, ...] = (
-    "NONE",
-    "CUSTOM",
-    "MUL_MAT",
-    "MUL_MAT_ID",
-    "FLASH_ATTN_EXT",
-    "SET_ROWS",
-    "VIEW",
-    "RESHAPE",
-    "PERMUTE",
+_OPS = (
+    *("NONE", "CUSTOM", "MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT", "SET_ROWS", "VIEW", "RESHAPE", "PERMUTE"),
+    *("ADD", "MUL", "RMS_NORM", "ROPE", "GLU"),
+    *("TRANSPOSE", "GET_ROWS", "CPY", "CONCAT", "SSM_CONV", "GATED_DELTA_NET"),
 )
-_OPS += ("ADD", "MUL", "RMS_NORM", "ROPE", "GLU")
+STRIPE_ROWS = 16
 
 
 class KernelsUnavailableError(Exception):
@@ -58,6 +56,9 @@ class Library:
         self.open = bind("open", c_void_p, c_char_p, c_void_p, c_int, c_bool)
         self.share_with_gpu = bind("share_with_gpu", None, c_void_p, c_void_p)
         self.zero_lazily = bind("zero_lazily", None, c_void_p)
+        self.set_shortlist = bind("set_shortlist", None, c_void_p, c_int64, c_void_p, c_int64)
+        self.write_out_states = bind("write_out_states", None, c_void_p, c_int)
+        self.release_snapshots = bind("release_snapshots", None, c_void_p)
         self.repacked_matrices = bind("repacked_matrices", c_int, c_void_p)
         self.close = bind("close", None, c_void_p)
         self.take_failure = bind("take_failure", c_char_p, c_void_p)
@@ -81,6 +82,23 @@ class Session:
     def share_with_gpu(self) -> None:
         """From now on, takes only the products that llama.cpp gives to the CPU."""
         self.library.share_with_gpu(self.handle, ctypes.cast(self.library.ggml.backend_buffer_is_host, c_void_p))
+
+    @contextmanager
+    def shortlisted(self, rows: int, stripes: NDArray[np.int32]) -> Iterator[None]:
+        """Of a quantized matrix with that many rows, only these stripes are multiplied. The other results are -inf."""
+        self.library.set_shortlist(self.handle, rows, stripes.ctypes.data, len(stripes))
+        try:
+            yield
+        finally:
+            self.library.set_shortlist(self.handle, 0, None, 0)
+
+    @contextmanager
+    def states_written_out(self, rollback: int) -> Iterator[None]:
+        """Lets llama.cpp read the recurrent states, as they are now and as they were that many tokens ago."""
+        for slot in {0, rollback}:
+            self.library.write_out_states(self.handle, slot)
+        yield
+        self.library.release_snapshots(self.handle)
 
     def repacked_matrices(self) -> int:
         return int(self.library.repacked_matrices(self.handle))

@@ -26,7 +26,7 @@ def check(library: Library, isa: str) -> None:
         cases: dict[str, Callable[[Graph, Session | None], NDArray[np.float32]]] = {}
         cases |= {name: partial(_product, library, name) for name in library.formats}
         cases |= {f"{name} attention": partial(_attention, name) for name in CACHE_TYPES}
-        cases |= {"row operations": _row_operations}
+        cases |= {"row operations": _row_operations, "recurrent layers": _recurrent_layer}
         for name, run in cases.items():
             ours = run(graph, session)
             expected = run(graph, None)
@@ -71,6 +71,25 @@ def _row_operations(graph: Graph, session: Session | None) -> NDArray[np.float32
         turned = ggml.rope_ext(context, node, positions, None, _HEAD_SIZE // 2, mode, 99, 50, 0.5, 0, 1.3, 32, 1)
         node = gate(context, x, turned)
     return graph.run(node, shape, session)
+
+
+def _recurrent_layer(graph: Graph, session: Session | None) -> NDArray[np.float32]:
+    """A convolution, whose result serves as the delta rule's state. Two of the rule's later states are kept."""
+    ggml = graph.ggml
+    random = np.random.default_rng(0)
+    size = 16
+
+    def floats(*shape: int, scale: float = 1) -> int:
+        return graph.floats(scale * random.random(shape))
+
+    joined = ggml.concat(
+        graph.context, floats(_HEADS, size, 3), ggml.transpose(graph.context, floats(_HEADS, size, size)), 0
+    )
+    state = ggml.ssm_conv(graph.context, joined, floats(size, 4))
+    vectors = [floats(_TOKENS, _HEADS, size, scale=0.3) for _ in range(3)]
+    gates = [floats(_TOKENS, _HEADS, 1, scale=sign) for sign in (-1, 1)]
+    node = ggml.gated_delta_net(graph.context, *vectors, *gates, state, 2)
+    return graph.run(node, (_TOKENS + 2 * size, _HEADS * size), session)
 
 
 def time_product(library: Library, isa: str | None) -> float:

@@ -28,6 +28,7 @@ GPU = (0.08, 0.06, 0.06, 0.06, 0.06, 0.03, 0.02)
 # Widening is charged to this many steps. Charged to one, a dear change would keep a narrow batch narrow for good.
 _STEPS_AT_A_WIDTH = 4
 
+_REPLAY_RISK = 0.1
 _TIMING_NOISE = 0.08
 _LOAD_DRIFT = 0.03
 _SHAPE_DRIFT = 0.01
@@ -45,14 +46,19 @@ class CostCurve:
     """
 
     def __init__(
-        self, one_token_seconds: float, slopes: tuple[float, ...], *, replays: bool = False, samples: bool = False
+        self,
+        one_token_seconds: float,
+        slopes: tuple[float, ...],
+        *,
+        replays_from: float = math.inf,
+        samples: bool = False,
     ) -> None:
-        """`replays` is for a model that rewinds to a checkpoint, and so evaluates most accepted draft tokens twice.
+        """A batch wider than `replays_from` is rewound to a checkpoint, so most of its accepted tokens cost twice.
 
         `samples` is for a model with so many passes that a share of their timings is enough.
         """
         self._samples = samples
-        self._passes = 2 if replays else 1
+        self._replays_from = replays_from
         self._shape = np.array([1, *slopes, 0.1, 0.03, 0.02])
         self._shape_drift = np.diag((_SHAPE_DRIFT * self._shape) ** 2)
         self._coefficients: list[float] = (one_token_seconds * self._shape).tolist()
@@ -93,7 +99,10 @@ class CostCurve:
         # The tokens on the way to the last batch's width share what that saves, and the one past it gives it up.
         to_go = self._last_width - width
         change = self._coefficients[_FOR_A_CHANGE]
-        return self._passes * slope + (-change / to_go if to_go > 0 else change / _STEPS_AT_A_WIDTH * (to_go == 0))
+        if width >= self._replays_from:
+            # The first such token also risks the replay, which is a pass of its own.
+            slope = 2 * slope + _REPLAY_RISK * self._coefficients[0] * (width == self._replays_from > 1)
+        return slope + (-change / to_go if to_go > 0 else change / _STEPS_AT_A_WIDTH * (to_go == 0))
 
     def observe(self, width: int, context: int, seconds: float) -> None:
         if not self._learns:

@@ -88,7 +88,7 @@ int main(int, char **arguments) {
         for (Tensor *node : nodes) {
             const OpIds &ops = ids.ops;
             if (!(node->flags & kComputeFlag) || node->op == ops.view || node->op == ops.reshape ||
-                node->op == ops.permute)
+                node->op == ops.permute || node->op == ops.transpose)
                 continue;
             if (node->op != ops.custom)
                 return 3;

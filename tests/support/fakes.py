@@ -39,6 +39,7 @@ class FakeBackend:
         self.batch_size = batch_size
         self.vocabulary_size = vocabulary_size
         self.max_branches = branches
+        self.snapshots = 0
         self.taps = ()
         self.batches = []
         self._tokens = {}

@@ -30,7 +30,7 @@ struct BufferType {
 namespace {
 
 // A smaller buffer, such as the logits', is about to be filled anyway.
-constexpr size_t kLeastBytes = 16 << 20;
+constexpr size_t kMinBytes = 16 << 20;
 
 decltype(BufferType::allocate) ggml_allocate;
 
@@ -47,7 +47,7 @@ void clear(Buffer *buffer, uint8_t value) {
 Buffer *allocate(BufferType *type, size_t size) {
     Buffer *buffer = ggml_allocate(type, size);
     // These fields lie behind the functions, so they show that the layout is the one above.
-    if (buffer && size >= kLeastBytes && buffer->type == type && buffer->size == size)
+    if (buffer && size >= kMinBytes && buffer->type == type && buffer->size == size)
         buffer->clear = clear;
     return buffer;
 }
@@ -56,8 +56,10 @@ Buffer *allocate(BufferType *type, size_t size) {
 
 void zero_lazily(BufferType *type) {
     static std::atomic<bool> done;
-    if (!done.exchange(true))
-        ggml_allocate = type->allocate, type->allocate = allocate;
+    if (!done.exchange(true)) {
+        ggml_allocate = type->allocate;
+        type->allocate = allocate;
+    }
 }
 
 }  // namespace localspec

@@ -17,9 +17,23 @@ using namespace localspec;
 
 namespace {
 
+bool take_recurrent_part(Session &session, Tensor *node) {
+    const OpIds &ops = session.ids.ops;
+    if (node->op == ops.gated_delta_net)
+        return take_delta_rule(session, node);
+    if (node->op == ops.cpy)
+        return take_state_store(session, node);
+    if (node->op == ops.get_rows && take_state_gather(session, node))
+        return true;
+    // ggml may write to our states, but what it read would be wrong.
+    if (states_behind(session, node->src[0]) && !states_behind(session, node))
+        session.failure = "the model uses its state in a way that the kernels do not support";
+    return take_convolution_part(session, node);
+}
+
 void offer(Session &session, Tensor *node) {
     const OpIds &ops = session.ids.ops;
-    if (visit_cache_write(session, node))
+    if (take_recurrent_part(session, node) || visit_cache_write(session, node))
         return;
     if (node->op == ops.flash_attn) {
         if (take_attention(session, node))
@@ -47,7 +61,7 @@ void offer_beside_gpu(Session &session, Tensor *node) {
 bool has_work(const OpIds &ops, const Tensor *node) {
     const bool is_empty = std::find(node->ne, node->ne + 4, 0) != node->ne + 4;
     return (node->flags & kComputeFlag) && !is_empty && node->op != ops.view && node->op != ops.reshape &&
-           node->op != ops.permute;
+           node->op != ops.permute && node->op != ops.transpose;
 }
 
 void visit(Session &session, Tensor *node) {
@@ -90,6 +104,22 @@ EXPORT Session *localspec_open(const char *name, const GgmlIds *ids, int threads
 }
 
 EXPORT void localspec_share_with_gpu(Session *session, bool (*is_host)(void *)) { session->is_host = is_host; }
+
+EXPORT void localspec_set_shortlist(Session *session, int64_t rows, const int32_t *stripes, int64_t count) {
+    session->shortlist = {rows, stripes, count};
+}
+
+// Puts the recurrent states from that many tokens back where llama.cpp expects them, until
+// `localspec_release_snapshots`.
+EXPORT void localspec_write_out_states(Session *session, int slot) {
+    for (auto &[cache, states] : session->states)
+        states.write_out(session->isa, slot);
+}
+
+EXPORT void localspec_release_snapshots(Session *session) {
+    for (auto &[cache, states] : session->states)
+        states.release_snapshots();
+}
 
 EXPORT void localspec_zero_lazily(BufferType *type) { zero_lazily(type); }
 

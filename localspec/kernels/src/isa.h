@@ -9,7 +9,7 @@
 namespace localspec {
 
 constexpr int kMaxTileTokens = 12;
-constexpr int kMaxStripeRows = 16;
+constexpr int kStripeRows = 16;
 // Float rows must be a whole number of the widest vector.
 constexpr int kWidestVector = 16;
 constexpr int kMaxHead = 512;
@@ -97,12 +97,32 @@ struct RowKernels {
     void (*gate)(const float *gates, const float *values, Activation activation, float *out, int64_t count);
 };
 
+// One token of one head, for the gated delta rule.
+struct DeltaToken {
+    const float *query, *key, *value;
+    float decay, beta, scale;
+    float *output;
+    float *deltas;  // where to note what it adds to each row of the state, if anywhere
+    float *state;   // where to put the state after it, if anywhere
+};
+
+// A token's update of a state is noted as its key, its deltas and its decay.
+constexpr int update_floats(int size) { return 2 * size + kWidestVector; }
+
+struct RecurrentKernels {
+    void (*delta_rule)(const float *state, int size, const DeltaToken *tokens, int count);
+    void (*replay)(const float *state, int size, const float *updates, int count, float *out);
+    // For `kWidestVector` channels, which lie side by side in each column of the inputs and weights.
+    void (*convolve)(const float *inputs, const float *weights, int taps, int tokens, float *out, size_t stride);
+};
+
 struct Isa {
     int stripe_rows, tile_tokens;
     QuantizedKernels quantized[kQuantizedFormats];
     void (*multiply_floats[kFormats - kQuantizedFormats])(const FloatTask &);
     AttentionKernels f16_attention, q8_attention;
     RowKernels rows;
+    RecurrentKernels recurrent;
     const PairedKernels *paired_bf16 = nullptr;
 
     // Null for a type of cache that is not covered.

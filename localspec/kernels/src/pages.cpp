@@ -16,7 +16,7 @@ namespace localspec {
 namespace {
 
 constexpr size_t kHugePage = 2 << 20;
-constexpr size_t kSmallestMapping = 256 << 20;
+constexpr size_t kMinMapping = 256 << 20;
 constexpr size_t kCacheLine = 64;
 
 uintptr_t round_up(uintptr_t value, size_t multiple) { return (value + multiple - 1) / multiple * multiple; }
@@ -47,7 +47,7 @@ Arena::~Arena() {
 uint8_t *Arena::take(size_t bytes) {
     bytes = round_up(bytes, kCacheLine);
     if (bytes > left_) {
-        const size_t usable = std::max(bytes, kSmallestMapping);
+        const size_t usable = std::max(bytes, kMinMapping);
         void *memory = map(usable + kHugePage);
         if (!memory)
             return nullptr;
@@ -55,7 +55,8 @@ uint8_t *Arena::take(size_t bytes) {
         next_ = reinterpret_cast<uint8_t *>(round_up(reinterpret_cast<uintptr_t>(memory), kHugePage));
         left_ = usable;
     }
-    next_ += bytes, left_ -= bytes;
+    next_ += bytes;
+    left_ -= bytes;
     return next_ - bytes;
 }
 

@@ -1,6 +1,7 @@
 // MUL_MAT and MUL_MAT_ID as custom operations.
 #include <algorithm>
 #include <cstring>
+#include <limits>
 
 #include "repack.h"
 #include "session.h"
@@ -81,8 +82,10 @@ public:
         if (!matrix_.filled)
             fill();
         quantize_inputs();
+        if (session_.shortlist.rows == weights_->ne[1])
+            use_shortlist();
         const size_t unit_bytes = batch_.size() < kPromptTokens ? kUnitBytes : kPromptUnitBytes;
-        const int64_t stripes = matrix_.stripe_count;
+        const int64_t stripes = shortlist_ ? session_.shortlist.count : matrix_.stripe_count;
         const int64_t max_size = divide_up(stripes, 16 * worker_.count);
         const int64_t unit_stripes =
             std::clamp<int64_t>(unit_bytes / (matrix_.plane_bytes * layout_.bits), 1, max_size);
@@ -94,6 +97,15 @@ public:
     }
 
 private:
+    void use_shortlist() {
+        shortlist_ = session_.shortlist.stripes;
+        const int64_t begin = worker_.share_begin(weights_->ne[1], worker_.index);
+        const int64_t end = worker_.share_begin(weights_->ne[1], worker_.index + 1);
+        for (float *output : batch_.outputs)
+            std::fill(output + begin, output + end, -std::numeric_limits<float>::infinity());
+        session_.team.wait(worker_);
+    }
+
     // Repacking waits for the first product, where every thread is at hand.
     void fill() {
         const int rows = isa_.stripe_rows;
@@ -135,10 +147,12 @@ private:
 
     void multiply(const Batch::Group &group, int64_t first_stripe, int64_t end_stripe) const {
         for_each_tile(isa_, group, [&](int first, int count) {
-            for (int64_t s = first_stripe; s < end_stripe; s++)
+            for (int64_t place = first_stripe; place < end_stripe; place++) {
+                const int64_t s = shortlist_ ? shortlist_[place] : place;
                 multiply_stripe({matrix_.stripe(group.expert * matrix_.stripe_count + s),
                                  inputs_ + first * token_bytes_, spans_, &batch_.outputs[first], s * isa_.stripe_rows},
                                 count);
+            }
         });
     }
 
@@ -148,7 +162,7 @@ private:
         if (rows >= isa_.stripe_rows)
             return kernel(task);
         // The last stripe is padded, and its surplus rows must not reach the output.
-        float padded[kMaxTileTokens][kMaxStripeRows], *padded_rows[kMaxTileTokens];
+        float padded[kMaxTileTokens][kStripeRows], *padded_rows[kMaxTileTokens];
         for (int t = 0; t < tokens; t++)
             padded_rows[t] = padded[t];
         kernel({task.weights, task.inputs, task.spans, padded_rows, 0});
@@ -168,6 +182,7 @@ private:
     const int spans_;
     const size_t token_bytes_;
     uint8_t *inputs_ = nullptr;
+    const int32_t *shortlist_ = nullptr;
 };
 
 const PairedKernels *paired_kernels(const Session &session, const Tensor *weights, Format format) {

@@ -1,4 +1,4 @@
-// The kernels' state for one llama.cpp context.
+// The kernels' state for one llama.cpp context, and for a draft head's, which borrows its weights and caches.
 #pragma once
 
 #include <map>
@@ -13,6 +13,7 @@
 #include "isa.h"
 #include "pages.h"
 #include "runs.h"
+#include "states.h"
 #include "team.h"
 
 namespace localspec {
@@ -64,6 +65,16 @@ struct Session {
     std::map<const Tensor *, std::vector<Run>> runs;  // by mask, for the batch about to run
     bool runs_are_spent = false;
 
+    std::unordered_map<const Tensor *, States> states;
+    Tensor *last_delta_rule = nullptr;  // until the node that stores its states
+
+    // While it is set, a matrix of that many rows has only these stripes multiplied. Its other results are -inf.
+    struct Shortlist {
+        int64_t rows = 0;
+        const int32_t *stripes = nullptr;
+        int64_t count = 0;
+    } shortlist;
+
     const char *failure = nullptr;       // while set, nothing runs, and no cache may be trusted
     std::set<std::string> left_to_ggml;  // products and attention that we could not take, described
 };
@@ -72,6 +83,12 @@ struct Session {
 bool take_product(Session &session, Tensor *node);
 bool take_attention(Session &session, Tensor *node);
 bool take_row_operation(Session &session, Tensor *node);
+bool take_convolution_part(Session &session, Tensor *node);
+bool take_delta_rule(Session &session, Tensor *node);
+bool take_state_gather(Session &session, Tensor *node);
+bool take_state_store(Session &session, Tensor *node);
+
+States *states_behind(Session &session, const Tensor *view);
 
 // False if the node is not a write to a cache.
 bool visit_cache_write(Session &session, Tensor *node);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention_tile.h"
+#include "delta_tile.h"
 #include "float_tile.h"
 #include "quantized_tile.h"
 #include "row_tile.h"
@@ -15,7 +16,7 @@ namespace {
 template <class V, Format F> constexpr auto kMultiplyFloats = Unquantized<V, FloatStep<V, F>>::multiply;
 
 template <class V, int... F> constexpr Isa make_isa(std::integer_sequence<int, F...>) {
-    static_assert(V::kTileTokens <= kMaxTileTokens && V::kLanes * V::kStripeVectors <= kMaxStripeRows);
+    static_assert(V::kTileTokens <= kMaxTileTokens && V::kLanes * V::kStripeVectors == kStripeRows);
     constexpr auto widths = std::make_integer_sequence<int, V::kTileTokens>();
     return {
         V::kLanes * V::kStripeVectors,
@@ -25,6 +26,7 @@ template <class V, int... F> constexpr Isa make_isa(std::integer_sequence<int, F
         Attention<V, HalfCache<V>>::kernels(widths),
         Attention<V, ByteCache<V>>::kernels(widths),
         {Rows<V>::add, Rows<V>::multiply, Rows<V>::normalize, Rows<V>::gate},
+        {Recurrent<V>::delta_rule, Recurrent<V>::replay, Recurrent<V>::convolve},
     };
 }
 
