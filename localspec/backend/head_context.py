@@ -44,6 +44,9 @@ class HeadContext:
         self._own_states = FloatRows(self.batch_size, width)
         self._batch = llama.llama_batch_init(self.batch_size, 0, 1)
         self._states = np.empty((self.batch_size, width), np.float32)
+        # A copy, since llama.cpp would free the original's `embd`.
+        self._with_states = type(self._batch).from_buffer_copy(self._batch)
+        self._with_states.embd = self._states.ctypes.data_as(type(self._batch.embd))
 
     def states_from(self, hidden: HiddenStates) -> HiddenStates:
         return hidden
@@ -84,9 +87,8 @@ class HeadContext:
 
     def _decode(self, length: int, shortlist: NDArray[np.int32] | None) -> None:
         self.weights.watch.check(FILE_CHECK_SECONDS)
-        batch = type(self._batch).from_buffer_copy(self._batch)  # the original's null `embd` is what it must free
+        batch = self._with_states
         batch.n_tokens = length
-        batch.embd = self._states.ctypes.data_as(type(batch.embd))
         session = self._session
         with (
             session.shortlisted(self.vocabulary_size, shortlist) if session and shortlist is not None else nullcontext()

@@ -18,8 +18,9 @@ from localspec.speculation.request_state import RequestState
 from localspec.speculation.tree import Candidate
 from localspec.speculation.verify import AcceptedPath
 
-# How often the head is right once it scores a token that its shortlist lacked.
-_RIGHT_AFTER_A_MISS = 0.6
+# A candidate with this prior stands out so far that the head's confidence need not be worked out.
+_STANDS_OUT = 0.9
+_NEGLIGIBLE_MISS_RATE = 0.05
 _TIMING_MEMORY = 0.8
 
 
@@ -130,8 +131,11 @@ class HeadDrafter(Drafter[_State]):
             if not chunk.wants_logits:
                 continue
             row = logits[0, : self._shared_vocabulary]
+            candidates = candidates_from(tip, row)
             if groups is not None:
-                confidence = state.confidences[tuple(tip.path)] = top_probability(row, int(row.argmax()))
+                stands_out = tip.request.sampler.is_greedy and candidates and candidates[0].prior > _STANDS_OUT
+                confidence = 1 if stands_out else top_probability(row, int(row.argmax()))
+                state.confidences[tuple(tip.path)] = confidence
                 if self._is_worth_a_full_pass(tip, confidence):
                     last = chunk.position + len(chunk.tokens) - 1
                     self.head.truncate(chunk.sequence, last)
@@ -141,14 +145,17 @@ class HeadDrafter(Drafter[_State]):
             state.own_state = own_state.copy()
             state.depth = len(tip.path)
             state.gate.note_caught_up()
-            proposals[index] = candidates_from(tip, row)
-            if proposals[index]:
-                tip.request.planner.note_model_candidate(proposals[index][0])
+            proposals[index] = candidates
+            if candidates:
+                tip.request.planner.note_model_candidate(candidates[0])
         return proposals | self._score(tips, again, None) if again else proposals
 
     def _is_worth_a_full_pass(self, tip: Tip, confidence: float) -> bool:
-        probability = tip.path_probability * self._miss_rates.at(confidence) * _RIGHT_AFTER_A_MISS
-        return tip.request.planner.gain(probability, tip.width, len(tip.request.tokens)) > self._full_pass_seconds
+        miss_rate = self._miss_rates.at(confidence)
+        if miss_rate < _NEGLIGIBLE_MISS_RATE:
+            return False
+        saving = tip.request.planner.chain_saving(tip.path_probability * miss_rate, tip.width, len(tip.request.tokens))
+        return saving > self._full_pass_seconds
 
     def _forward(
         self, tips: Sequence[Tip], chunks: Sequence[HeadChunk], groups: NDArray[np.int32] | None

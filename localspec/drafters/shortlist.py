@@ -44,7 +44,7 @@ class Shortlist:
 
     def add_near_choices(self, logits: Logits, chosen: int) -> None:
         (near,) = (logits[_COMMON_IDS:] >= logits.item(chosen) - _NEAR_GAP).nonzero()
-        if len(near) <= _MAX_NEAR_TOKENS:
+        if 0 < len(near) <= _MAX_NEAR_TOKENS:
             self.add((near + _COMMON_IDS).tolist())
 
     @property

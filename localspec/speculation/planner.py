@@ -4,10 +4,12 @@ Tokens have been arriving at some pace, so a token is worth that many seconds. A
 probability, times that worth, exceeds what it adds to the verification.
 """
 
+import statistics
 from collections import deque
 from collections.abc import Hashable, Sequence
 
 from localspec.contracts.backend import ROOT
+from localspec.data.request import MAX_DRAFT_TOKENS
 from localspec.speculation.costs import CostCurve
 from localspec.speculation.tree import Candidate, DraftTree
 
@@ -65,6 +67,19 @@ class Planner:
             floor = max(worth * rival_probability, floor)
         gains = [gain for probability in self._model_probabilities if (gain := worth * probability - floor) > 0]
         return sum(gains) / len(self._model_probabilities)
+
+    def chain_saving(self, path_probability: float, width: int, context: int) -> float:
+        """The seconds saved by a typical token from the draft model, and by those that it lets the model add."""
+        assert self.model
+        typical = statistics.median(self._model_probabilities)
+        saving = self.gain(path_probability * typical, width, context)
+        for depth in range(1, MAX_DRAFT_TOKENS):
+            more = self.gain(path_probability * typical ** (depth + 1), width + depth, context)
+            more -= self.model.seconds(1, context)
+            if more <= 0:
+                break
+            saving += more
+        return saving
 
     def can_probe(self, seconds: float) -> bool:
         """Whether there is time for a probe, which tries a draft model that seems not to pay."""
