@@ -53,6 +53,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "rms_norm": (_P, _P, _P, c_float),
     "rope_ext": (_P, _P, _P, _P, _P, *[c_int] * 3, *[c_float] * 6),
     "row_size": (c_size_t, c_int, c_int64),
+    "scale": (_P, _P, _P, c_float),
     "set_name": (_P, _P, c_char_p),
     "set_rows": (_P, _P, _P, _P, _P),
     "ssm_conv": (_P, _P, _P, _P),

@@ -19,9 +19,8 @@ from localspec.kernels.ggml import Ggml
 _OPS = (
     *("NONE", "CUSTOM", "MUL_MAT", "MUL_MAT_ID", "FLASH_ATTN_EXT", "SET_ROWS", "VIEW", "RESHAPE", "PERMUTE"),
     *("ADD", "MUL", "RMS_NORM", "ROPE", "GLU"),
-    *("TRANSPOSE", "GET_ROWS", "CPY", "CONCAT", "SSM_CONV", "GATED_DELTA_NET"),
+    *("TRANSPOSE", "GET_ROWS", "CPY", "CONCAT", "SSM_CONV", "GATED_DELTA_NET", "SCALE"),
 )
-STRIPE_ROWS = 16
 
 
 class KernelsUnavailableError(Exception):
@@ -84,9 +83,9 @@ class Session:
         self.library.share_with_gpu(self.handle, ctypes.cast(self.library.ggml.backend_buffer_is_host, c_void_p))
 
     @contextmanager
-    def shortlisted(self, rows: int, stripes: NDArray[np.int32]) -> Iterator[None]:
-        """Of a quantized matrix with that many rows, only these stripes are multiplied. The other results are -inf."""
-        self.library.set_shortlist(self.handle, rows, stripes.ctypes.data, len(stripes))
+    def shortlisted(self, rows: int, groups: NDArray[np.int32]) -> Iterator[None]:
+        """Of a quantized matrix with that many rows, only the stripes with these groups of 16 count. The rest give -inf."""
+        self.library.set_shortlist(self.handle, rows, groups.ctypes.data, len(groups))
         try:
             yield
         finally:

@@ -67,6 +67,7 @@ def _row_operations(graph: Graph, session: Session | None) -> NDArray[np.float32
     x, y = (graph.floats(random.standard_normal(shape)) for _ in range(2))
     positions = graph.tensor(np.arange(5, 5 + _TOKENS, dtype=np.int32), "i32", (_TOKENS,))
     node = ggml.mul(context, ggml.rms_norm(context, ggml.add(context, x, y), 0.5), y)
+    node = ggml.mul(context, ggml.scale(context, node, 0.7), graph.floats(random.random((_TOKENS, _HEADS, 1))))
     for mode, gate in (0, ggml.swiglu_split), (2, ggml.geglu_split):
         turned = ggml.rope_ext(context, node, positions, None, _HEAD_SIZE // 2, mode, 99, 50, 0.5, 0, 1.3, 32, 1)
         node = gate(context, x, turned)

@@ -15,53 +15,67 @@ template <class V, class Cache> struct Attention {
     static constexpr int kLanes = V::kLanes;
     static constexpr int kVectors = kCacheTile / kLanes;
 
+    // How many tiles of cells, or planes of values, N queries can take at once with their sums in registers.
+    template <int N> static constexpr int kAtOnce = V::kRegisters * 3 / 4 / (N * kVectors);
+
     // `queries` has the N queries' first elements, then their second, and so on.
-    template <int N>
-    static LOCALSPEC_INLINE void score_tile(const float *queries, const CacheHead keys, int cell, float *out,
-                                            size_t row_floats) {
-        const uint8_t *tile = Cache::key_tile(keys, cell);
-        Floats dots[N][kVectors];
+    template <int N, int Tiles>
+    static LOCALSPEC_INLINE void score_tiles(const float *queries, const CacheHead keys, int cell, float *out,
+                                             size_t row_floats) {
+        const uint8_t *tiles[Tiles];
+        Floats dots[N][Tiles * kVectors];
+        UNROLLED_FOR (int t = 0; t < Tiles; t++)
+            tiles[t] = Cache::key_tile(keys, cell + t * kCacheTile);
         UNROLLED_FOR (int q = 0; q < N; q++)
-            UNROLLED_FOR (int v = 0; v < kVectors; v++)
+            UNROLLED_FOR (int v = 0; v < Tiles * kVectors; v++)
                 dots[q][v] = V::splat(0);
         for (int i = 0; i < keys.size; i += 2, queries += 2 * N) {
-            V::prefetch(reinterpret_cast<uintptr_t>(Cache::key_row(tile, i)) + kPrefetchBytes * 4);
+            UNROLLED_FOR (int t = 0; t < Tiles; t++)
+                V::prefetch(reinterpret_cast<uintptr_t>(Cache::key_row(tiles[t], i)) + kPrefetchBytes * 4 * Tiles);
             UNROLLED_FOR (int j = 0; j < 2; j++) {
-                Floats cells[kVectors];
-                UNROLLED_FOR (int v = 0; v < kVectors; v++)
-                    cells[v] = Cache::load_keys(keys, tile, i + j, v * kLanes);
+                Floats cells[Tiles * kVectors];
+                UNROLLED_FOR (int v = 0; v < Tiles * kVectors; v++)
+                    cells[v] = Cache::load_keys(keys, tiles[v / kVectors], i + j, v % kVectors * kLanes);
                 UNROLLED_FOR (int q = 0; q < N; q++)
-                    UNROLLED_FOR (int v = 0; v < kVectors; v++)
+                    UNROLLED_FOR (int v = 0; v < Tiles * kVectors; v++)
                         dots[q][v] = V::mul_add(cells[v], V::splat(queries[j * N + q]), dots[q][v]);
             }
         }
         UNROLLED_FOR (int q = 0; q < N; q++)
-            UNROLLED_FOR (int v = 0; v < kVectors; v++)
+            UNROLLED_FOR (int v = 0; v < Tiles * kVectors; v++)
                 V::store(out + q * row_floats + v * kLanes, dots[q][v]);
     }
 
+    // Whether the cells start with those of so many whole tiles, in order.
+    template <int Tiles> static LOCALSPEC_INLINE bool fill_tiles(const int32_t *cells, int count) {
+        if (count < Tiles * kCacheTile)
+            return false;
+        int32_t disorder = cells[0] % kCacheTile;
+        for (int i = 0; i < Tiles * kCacheTile; i++)
+            disorder |= cells[i] ^ (cells[0] + i);
+        return !disorder;
+    }
+
     template <int N> static void score(const AttentionTask &task, float *scores, const int32_t *cells, int count) {
+        constexpr int tiles = kAtOnce<N> >= 2 ? 2 : 1;
         const int size = task.keys.size;
         float queries[kMaxHead * N];
         for (int i = 0; i < size; i++)
             UNROLLED_FOR (int q = 0; q < N; q++)
                 queries[i * N + q] = task.queries[q].values[i] * task.scale;
         for (int c = 0; c < count;) {
+            if (fill_tiles<tiles>(cells + c, count - c)) {
+                score_tiles<N, tiles>(queries, task.keys, cells[c], scores + c, task.score_row_floats);
+                c += tiles * kCacheTile;
+                continue;
+            }
+            // Ours are picked out of the tile.
             const int first_cell = cells[c] / kCacheTile * kCacheTile;
-            // Usually the tile's cells come next, in order. Otherwise ours are picked out of it.
-            int32_t disorder = count - c < kCacheTile;
-            if (!disorder)
-                UNROLLED_FOR (int i = 0; i < kCacheTile; i++)
-                    disorder |= cells[c + i] ^ (first_cell + i);
             float tile[N][kCacheTile];
-            score_tile<N>(queries, task.keys, first_cell, disorder ? tile[0] : scores + c,
-                          disorder ? kCacheTile : task.score_row_floats);
-            if (!disorder)
-                c += kCacheTile;
-            else
-                for (; c < count && cells[c] / kCacheTile * kCacheTile == first_cell; c++)
-                    for (int q = 0; q < N; q++)
-                        scores[q * task.score_row_floats + c] = tile[q][cells[c] - first_cell];
+            score_tiles<N, 1>(queries, task.keys, first_cell, tile[0], kCacheTile);
+            for (; c < count && cells[c] / kCacheTile * kCacheTile == first_cell; c++)
+                for (int q = 0; q < N; q++)
+                    scores[q * task.score_row_floats + c] = tile[q][cells[c] - first_cell];
         }
     }
 
@@ -166,7 +180,7 @@ template <class V, class Cache> struct Attention {
         float totals[N];
         for (int q = 0; q < N; q++)
             totals[q] = begin_sum(task, task.queries[q], task.scores + q * task.score_row_floats, shared);
-        constexpr int max_planes = 4 * N <= V::kTileTokens ? 4 : 2 * N <= V::kTileTokens ? 2 : 1;
+        constexpr int max_planes = kAtOnce<N> >= 4 ? 4 : kAtOnce<N> >= 2 ? 2 : 1;
         const int planes = task.values.size / kCacheTile;
         const int count = shared.end - shared.begin;
         const float *weights = task.scores + shared.begin;

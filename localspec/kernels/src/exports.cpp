@@ -105,8 +105,14 @@ EXPORT Session *localspec_open(const char *name, const GgmlIds *ids, int threads
 
 EXPORT void localspec_share_with_gpu(Session *session, bool (*is_host)(void *)) { session->is_host = is_host; }
 
-EXPORT void localspec_set_shortlist(Session *session, int64_t rows, const int32_t *stripes, int64_t count) {
-    session->shortlist = {rows, stripes, count};
+// `groups` are of 16 rows, in order.
+EXPORT void localspec_set_shortlist(Session *session, int64_t rows, const int32_t *groups, int64_t count) {
+    std::vector<int32_t> &stripes = session->shortlist.stripes;
+    session->shortlist.rows = rows;
+    stripes.resize(count);
+    std::transform(groups, groups + count, stripes.begin(),
+                   [&](int32_t group) { return group * 16 / session->isa.stripe_rows; });
+    stripes.erase(std::unique(stripes.begin(), stripes.end()), stripes.end());
 }
 
 // Puts the recurrent states from that many tokens back where llama.cpp expects them, until

@@ -39,7 +39,7 @@ struct CustomParams {
 struct OpIds {
     int32_t none, custom, mul_mat, mul_mat_id, flash_attn, set_rows, view, reshape, permute, add, mul, rms_norm, rope,
         glu;
-    int32_t transpose, get_rows, cpy, concat, ssm_conv, gated_delta_net;
+    int32_t transpose, get_rows, cpy, concat, ssm_conv, gated_delta_net, scale;
 };
 
 // A node's op_params, as ggml wrote them.

@@ -9,7 +9,10 @@
 namespace localspec {
 
 constexpr int kMaxTileTokens = 12;
-constexpr int kStripeRows = 16;
+constexpr int kMaxProductTokens = 8;
+// A product's tile for a batch that takes several, which leaves all its sums in registers.
+constexpr int kWideTileTokens = 6;
+constexpr int kMaxStripeRows = 32;
 // Float rows must be a whole number of the widest vector.
 constexpr int kWidestVector = 16;
 constexpr int kMaxHead = 512;
@@ -75,7 +78,11 @@ struct AttentionKernels {
 struct QuantizedKernels {
     // Writes one token's spans `stride` bytes apart.
     void (*quantize)(const float *values, int spans, uint8_t *out, size_t stride);
-    void (*multiply[kMaxTileTokens])(const StripeTask &);  // by token count, less one
+    // For a batch wide enough to repay it: spreads a stripe's codes out to a byte each, and multiplies those by a wide
+    // tile, or by one token less. Null where they are bytes already.
+    void (*unpack)(Stripe weights, int blocks, Stripe out);
+    void (*multiply_unpacked[2])(const StripeTask &);
+    void (*multiply[kMaxProductTokens])(const StripeTask &);  // by token count, less one
 };
 
 // For BF16 rows that are a multiple of this many columns.
@@ -93,6 +100,7 @@ struct Activation {
 struct RowKernels {
     using Combine = void (*)(const float *a, const float *b, float *out, int64_t count);
     Combine add, multiply;
+    void (*scale)(const float *values, float factor, float *out, int64_t count);
     void (*normalize)(const float *values, float epsilon, float *out, int64_t count);
     void (*gate)(const float *gates, const float *values, Activation activation, float *out, int64_t count);
 };
@@ -117,11 +125,12 @@ struct RecurrentKernels {
 };
 
 struct Isa {
-    int stripe_rows, tile_tokens;
+    int stripe_rows, product_tokens, tile_tokens;
     QuantizedKernels quantized[kQuantizedFormats];
     void (*multiply_floats[kFormats - kQuantizedFormats])(const FloatTask &);
     AttentionKernels f16_attention, q8_attention;
     RowKernels rows;
+    void (*prefetch)(uintptr_t weights, size_t bytes);
     RecurrentKernels recurrent;
     const PairedKernels *paired_bf16 = nullptr;
 

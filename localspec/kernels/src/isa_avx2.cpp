@@ -60,6 +60,7 @@ template <> struct NarrowDot<128> : WideDot<Vectors256> {
 struct Avx2 : Vectors256 {
     static constexpr int kStripeVectors = 2;
     static constexpr int kTileTokens = 6;
+    static constexpr int kProductTokens = 6;
     template <int Magnitude> using Dot = NarrowDot<Magnitude>;
 };
 

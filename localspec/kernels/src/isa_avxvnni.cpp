@@ -8,6 +8,7 @@ namespace {
 struct AvxVnni : Vectors256 {
     static constexpr int kStripeVectors = 2;
     static constexpr int kTileTokens = 6;
+    static constexpr int kProductTokens = 6;
     template <int> using Dot = WideDot<AvxVnni>;
 
     static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints input) {

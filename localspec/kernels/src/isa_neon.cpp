@@ -22,6 +22,7 @@ struct Neon {
     static constexpr int kStripeVectors = 4;
     static constexpr int kWeightPrefetchBytes = kPrefetchBytes;
     static constexpr int kTileTokens = 6;
+    static constexpr int kProductTokens = 6;
     // The instruction takes signed bytes, which smaller codes already are.
     template <int Magnitude> using Dot = std::conditional_t<Magnitude == 128, SignedByteDot<Neon>, WideDot<Neon>>;
 

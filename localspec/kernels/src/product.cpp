@@ -14,6 +14,8 @@ constexpr size_t kUnitBytes = 32 << 10;
 constexpr size_t kPromptUnitBytes = 128 << 10;
 constexpr size_t kCacheLine = 64;
 constexpr int kPromptTokens = 48;
+// From this many tokens, codes are unpacked once for all tiles. Each tile then has five tokens or six.
+constexpr int kUnpackingTokens = 24;
 constexpr int kFloatTileRows = 12;  // a multiple of every float tile's rows
 // Up to this many tokens, each thread quantizing for itself is quicker than sharing the work and waiting.
 constexpr int kPrivateInputTokens = 2;
@@ -57,10 +59,13 @@ struct Batch {
     }
 };
 
+uint8_t *next_cache_line(uint8_t *bytes) { return bytes + -reinterpret_cast<uintptr_t>(bytes) % kCacheLine; }
+
 int64_t divide_up(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 
 template <class Use> void for_each_tile(const Isa &isa, const Batch::Group &group, Use &&use) {
-    split_evenly(group.count, isa.tile_tokens, [&](int first, int count) { use(group.first + first, count); });
+    split_evenly(group.count, group.count <= isa.product_tokens ? isa.product_tokens : kWideTileTokens,
+                 [&](int first, int count) { use(group.first + first, count); });
 }
 
 class QuantizedProduct {
@@ -85,7 +90,8 @@ public:
         if (session_.shortlist.rows == weights_->ne[1])
             use_shortlist();
         const size_t unit_bytes = batch_.size() < kPromptTokens ? kUnitBytes : kPromptUnitBytes;
-        const int64_t stripes = shortlist_ ? session_.shortlist.count : matrix_.stripe_count;
+        const int64_t stripes =
+            shortlist_ ? static_cast<int64_t>(session_.shortlist.stripes.size()) : matrix_.stripe_count;
         const int64_t max_size = divide_up(stripes, 16 * worker_.count);
         const int64_t unit_stripes =
             std::clamp<int64_t>(unit_bytes / (matrix_.plane_bytes * layout_.bits), 1, max_size);
@@ -98,7 +104,7 @@ public:
 
 private:
     void use_shortlist() {
-        shortlist_ = session_.shortlist.stripes;
+        shortlist_ = session_.shortlist.stripes.data();
         const int64_t begin = worker_.share_begin(weights_->ne[1], worker_.index);
         const int64_t end = worker_.share_begin(weights_->ne[1], worker_.index + 1);
         for (float *output : batch_.outputs)
@@ -145,24 +151,55 @@ private:
             session_.team.wait(worker_);
     }
 
-    void multiply(const Batch::Group &group, int64_t first_stripe, int64_t end_stripe) const {
+    void multiply(const Batch::Group &group, int64_t first_place, int64_t end_place) const {
+        if (group.count >= kUnpackingTokens && kernels_.unpack) {
+            for (int64_t place = first_place; place < end_place; place++)
+                multiply_unpacked(group, place);
+            return;
+        }
         for_each_tile(isa_, group, [&](int first, int count) {
-            for (int64_t place = first_stripe; place < end_stripe; place++) {
-                const int64_t s = shortlist_ ? shortlist_[place] : place;
-                multiply_stripe({matrix_.stripe(group.expert * matrix_.stripe_count + s),
-                                 inputs_ + first * token_bytes_, spans_, &batch_.outputs[first], s * isa_.stripe_rows},
-                                count);
-            }
+            for (int64_t place = first_place; place < end_place; place++)
+                multiply_stripe(kernels_.multiply[count - 1], stripe_at(group, place), place, first, count);
         });
     }
 
-    void multiply_stripe(StripeTask task, int tokens) const {
-        const auto kernel = kernels_.multiply[tokens - 1];
+    void multiply_unpacked(const Batch::Group &group, int64_t place) const {
+        const Stripe packed = stripe_at(group, place);
+        // The planes start at different places in the caches' sets.
+        const size_t plane_stride = matrix_.plane_bytes + 9 * kCacheLine;
+        thread_local std::vector<uint8_t> codes;
+        codes.resize(std::max(codes.size(), kBlockSteps * plane_stride + kCacheLine));
+        const Stripe unpacked = {packed.headers, next_cache_line(codes.data()), plane_stride};
+        kernels_.unpack(packed, spans_ * layout_.blocks, unpacked);
+        for_each_tile(isa_, group, [&](int first, int count) {
+            // Each tile fetches its part of the next stripe, or unpacking that would wait for memory.
+            const auto part = [&](int token) {
+                return matrix_.plane_bytes * (token - group.first) / group.count / kCacheLine * kCacheLine;
+            };
+            for (int plane = 0; plane < layout_.bits; plane++)
+                isa_.prefetch(reinterpret_cast<uintptr_t>(packed.first_plane) + plane * packed.plane_stride +
+                                  matrix_.plane_bytes + part(first),
+                              part(first + count) - part(first));
+            multiply_stripe(kernels_.multiply_unpacked[kWideTileTokens - count], unpacked, place, first, count);
+        });
+    }
+
+    int64_t stripe_number(int64_t place) const { return shortlist_ ? shortlist_[place] : place; }
+
+    Stripe stripe_at(const Batch::Group &group, int64_t place) const {
+        return matrix_.stripe(group.expert * matrix_.stripe_count + stripe_number(place));
+    }
+
+    void multiply_stripe(void (*kernel)(const StripeTask &), Stripe stripe, int64_t place, int first,
+                         int tokens) const {
+        const StripeTask task = {stripe, inputs_ + first * token_bytes_, spans_, &batch_.outputs[first],
+                                 stripe_number(place) * isa_.stripe_rows};
         const int64_t rows = weights_->ne[1] - task.first_row;
         if (rows >= isa_.stripe_rows)
             return kernel(task);
         // The last stripe is padded, and its surplus rows must not reach the output.
-        float padded[kMaxTileTokens][kStripeRows], *padded_rows[kMaxTileTokens];
+        float padded[kMaxProductTokens][kMaxStripeRows];
+        float *padded_rows[kMaxProductTokens];
         for (int t = 0; t < tokens; t++)
             padded_rows[t] = padded[t];
         kernel({task.weights, task.inputs, task.spans, padded_rows, 0});
@@ -196,9 +233,8 @@ void multiply_floats(Session &session, const Tensor *weights, Format format, con
     thread_local std::vector<const void *> inputs;
     inputs.assign(batch.inputs.begin(), batch.inputs.end());
     if (paired) {
-        const auto lines = reinterpret_cast<uintptr_t>(session.shared_inputs.data()) / kCacheLine + 1;
         for (int t = 0; t < batch.size(); t++) {
-            uint8_t *narrowed = reinterpret_cast<uint8_t *>(lines * kCacheLine) + t * 2 * weights->ne[0];
+            uint8_t *narrowed = next_cache_line(session.shared_inputs.data()) + t * 2 * weights->ne[0];
             if (t % worker.count == worker.index)
                 paired->narrow(batch.inputs[t], weights->ne[0], narrowed);
             inputs[t] = narrowed;

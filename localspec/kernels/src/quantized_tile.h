@@ -7,7 +7,8 @@
 namespace localspec {
 namespace {
 
-template <class V, Format F> struct Quantized {
+// `Bits` is 8 for weights that `unpack` has spread out to a byte each.
+template <class V, Format F, int Bits = layout_of(F).bits> struct Quantized {
     using Floats = typename V::Floats;
     using Ints = typename V::Ints;
     static constexpr Layout L = layout_of(F);
@@ -26,7 +27,8 @@ template <class V, Format F> struct Quantized {
     static_assert(L.zero == 0 || kRunSteps == kGroupSteps, "a group's offset is applied once");
     // For sums, totals and planes. Left to choose, compilers then spill what is used more often than the totals.
     template <int N>
-    static constexpr bool kIsShortOfRegisters = (2 * N + (L.bits > 4 ? 3 : 1)) * kVectors > V::kRegisters;
+    static constexpr bool kIsShortOfRegisters =
+        (2 * N + (Bits > 4 && Bits == L.bits ? 3 : 1)) * kVectors > V::kRegisters;
 
     // Activations become int8. Each group also gets what cancels the weights' zero, or multiplies their min.
     static void quantize(const float *values, int spans, uint8_t *out, size_t stride) {
@@ -52,7 +54,7 @@ template <class V, Format F> struct Quantized {
     // The codes of one step. The inverse of `to_planes` in repack.cpp.
     template <int Step> static LOCALSPEC_INLINE Ints unpack_step(const uint8_t *block, size_t plane_stride) {
         const auto plane = [&](int index) LOCALSPEC_LAMBDA { return V::load_bytes(block + index * plane_stride); };
-        if constexpr (L.bits == 8) {
+        if constexpr (Bits == 8) {
             return plane(Step);
         } else if constexpr (L.bits == 6) {
             constexpr int first = Step / 4 * 3;
@@ -167,9 +169,11 @@ template <class V, Format F> struct Quantized {
             UNROLLED_FOR (int line = 0; line < header_bytes; line += 64)
                 V::prefetch_weights(reinterpret_cast<uintptr_t>(header) + V::kWeightPrefetchBytes + line);
             ROLLED_FOR (int b = 0; b < L.blocks; b++, block += 4 * kRows) {
-                UNROLLED_FOR (int p = 0; p < L.bits; p++)
-                    V::prefetch_weights(reinterpret_cast<uintptr_t>(block) + p * plane_stride +
-                                        V::kWeightPrefetchBytes);
+                if constexpr (Bits == L.bits)
+                    UNROLLED_FOR (int p = 0; p < Bits; p++)
+                        UNROLLED_FOR (int line = 0; line < 4 * kRows; line += 64)
+                            V::prefetch_weights(reinterpret_cast<uintptr_t>(block) + p * plane_stride +
+                                                V::kWeightPrefetchBytes + line);
                 add_block<N>(block, plane_stride, header + scales_at + b * block_groups * kRows,
                              inputs + b * kBlockColumns, inputs + kWordsAt + 4 * b * block_groups, totals);
             }
@@ -180,8 +184,24 @@ template <class V, Format F> struct Quantized {
                 V::store(task.outputs[t] + task.first_row + v * V::kLanes, results[t][v]);
     }
 
+    static void unpack(Stripe weights, int blocks, Stripe out) {
+        for (int at = 0; at < blocks * 4 * kRows; at += 4 * V::kLanes)
+            unroll<kBlockSteps>([&](auto step) LOCALSPEC_LAMBDA {
+                write(out.first_plane + step * out.plane_stride + at,
+                      unpack_step<decltype(step)::value>(weights.first_plane + at, weights.plane_stride));
+            });
+    }
+
     template <int... N> static constexpr QuantizedKernels kernels(std::integer_sequence<int, N...>) {
-        return {quantize, {multiply<N + 1>...}};
+        if constexpr (L.bits == 8) {
+            return {quantize, nullptr, {}, {multiply<N + 1>...}};
+        } else {
+            using Unpacked = Quantized<V, F, 8>;
+            return {quantize,
+                    unpack,
+                    {Unpacked::template multiply<kWideTileTokens>, Unpacked::template multiply<kWideTileTokens - 1>},
+                    {multiply<N + 1>...}};
+        }
     }
 };
 

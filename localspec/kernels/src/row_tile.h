@@ -22,6 +22,11 @@ template <class V> struct Rows {
             V::store(out + i, V::mul(V::load(a + i), V::load(b + i)));
     }
 
+    static void scale(const float *values, float factor, float *out, int64_t count) {
+        for (int64_t i = 0; i < count; i += V::kLanes)
+            V::store(out + i, V::mul(V::load(values + i), V::splat(factor)));
+    }
+
     static void normalize(const float *values, float epsilon, float *out, int64_t count) {
         constexpr int vectors = kWidestVector / V::kLanes;
         Floats squares[vectors];

@@ -38,6 +38,19 @@ template <RowKernels::Combine RowKernels::*Kernel> void combine(Session &session
     });
 }
 
+// By one factor for each row, as an expert's weight is.
+void weigh(Session &session, Tensor *node, Worker worker) {
+    for_own_rows(node, worker, [&](const RowIndex &row) {
+        session.isa.rows.scale(row.in(node->src[0]), *row.in(node->src[1]), row.in(node), node->ne[0]);
+    });
+}
+
+void scale(Session &session, Tensor *node, Worker worker) {
+    for_own_rows(node, worker, [&](const RowIndex &row) {
+        session.isa.rows.scale(row.in(node->src[0]), params_of<float>(node), row.in(node), node->ne[0]);
+    });
+}
+
 void normalize(Session &session, Tensor *node, Worker worker) {
     const auto epsilon = params_of<float>(node);
     for_own_rows(node, worker, [&](const RowIndex &row) {
@@ -104,6 +117,8 @@ void rotate(Session &, Tensor *node, Worker worker) {
 
 constexpr Operation kAdd = {combine<&RowKernels::add>, nullptr, true};
 constexpr Operation kMultiply = {combine<&RowKernels::multiply>, nullptr, true};
+constexpr Operation kWeigh = {weigh, nullptr, true};
+constexpr Operation kScale = {scale, nullptr, true};
 constexpr Operation kNormalize = {normalize, nullptr, true};
 constexpr Operation kRotate = {rotate, nullptr, true};
 constexpr Operation kGate = {gate};
@@ -120,6 +135,17 @@ const Operation *as_rotation(Tensor *node) {
     const float angle_step = std::pow(options.base, -2.f / static_cast<float>(options.size));
     set_params(node, Rotation{options.size, options.mode == kHalves, angle_step, options.angle_scale, options.length});
     return &kRotate;
+}
+
+const Operation *as_scaling(Tensor *node) {
+    struct Options {
+        float factor, bias;
+    };
+    const auto options = options_of<Options>(node);
+    if (options.bias != 0)
+        return nullptr;
+    set_params(node, options.factor);
+    return &kScale;
 }
 
 const Operation *as_gate(Tensor *node) {
@@ -146,6 +172,10 @@ const Operation *as_row_operation(const Session &session, Tensor *node) {
         set_params(node, options_of<float>(node));
         return &kNormalize;
     }
+    if (node->op == ops.scale)
+        return as_scaling(node);
+    if (node->op == ops.mul && node->src[1]->ne[0] == 1 && session.format_of(node->src[1]) == Format::F32)
+        return &kWeigh;
     if (!has_whole_rows(node->src[1]))
         return nullptr;
     return node->op == ops.add   ? &kAdd

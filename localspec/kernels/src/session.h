@@ -71,8 +71,7 @@ struct Session {
     // While it is set, a matrix of that many rows has only these stripes multiplied. Its other results are -inf.
     struct Shortlist {
         int64_t rows = 0;
-        const int32_t *stripes = nullptr;
-        int64_t count = 0;
+        std::vector<int32_t> stripes;
     } shortlist;
 
     const char *failure = nullptr;       // while set, nothing runs, and no cache may be trusted

@@ -15,17 +15,24 @@ namespace {
 
 template <class V, Format F> constexpr auto kMultiplyFloats = Unquantized<V, FloatStep<V, F>>::multiply;
 
+template <class V> void prefetch_lines(uintptr_t weights, size_t bytes) {
+    for (size_t at = 0; at < bytes; at += 64)
+        V::prefetch_weights(weights + at);
+}
+
 template <class V, int... F> constexpr Isa make_isa(std::integer_sequence<int, F...>) {
-    static_assert(V::kTileTokens <= kMaxTileTokens && V::kLanes * V::kStripeVectors == kStripeRows);
+    static_assert(V::kTileTokens <= kMaxTileTokens && V::kLanes * V::kStripeVectors <= kMaxStripeRows);
     constexpr auto widths = std::make_integer_sequence<int, V::kTileTokens>();
     return {
         V::kLanes * V::kStripeVectors,
+        V::kProductTokens,
         V::kTileTokens,
-        {Quantized<V, static_cast<Format>(F)>::kernels(widths)...},
+        {Quantized<V, static_cast<Format>(F)>::kernels(std::make_integer_sequence<int, V::kProductTokens>())...},
         {kMultiplyFloats<V, Format::F32>, kMultiplyFloats<V, Format::F16>, kMultiplyFloats<V, Format::BF16>},
         Attention<V, HalfCache<V>>::kernels(widths),
         Attention<V, ByteCache<V>>::kernels(widths),
-        {Rows<V>::add, Rows<V>::multiply, Rows<V>::normalize, Rows<V>::gate},
+        {Rows<V>::add, Rows<V>::multiply, Rows<V>::scale, Rows<V>::normalize, Rows<V>::gate},
+        prefetch_lines<V>,
         {Recurrent<V>::delta_rule, Recurrent<V>::replay, Recurrent<V>::convolve},
     };
 }

@@ -7,22 +7,14 @@
 namespace localspec {
 namespace {
 
-// Four bytes for every lane, not yet read, so that an instruction can take them straight from memory.
-struct Word {
-    using Bytes = const uint8_t[4];
-    const void *at;
-
-    LOCALSPEC_INLINE Bytes &bytes() const { return *static_cast<Bytes *>(at); }
-    LOCALSPEC_INLINE operator __m512i() const { return _mm512_set1_epi32(read<int32_t>(at)); }
-};
-
 struct Avx512 : X86 {
     using Floats = __m512;
     using Ints = __m512i;
     static constexpr int kLanes = 16;
     static constexpr int kRegisters = 32;
-    static constexpr int kStripeVectors = 1;
+    static constexpr int kStripeVectors = 2;  // some CPUs can broadcast an input only once for two products
     static constexpr int kTileTokens = 12;
+    static constexpr int kProductTokens = 8;
     static constexpr int kWeightPrefetchBytes = 2048;
     template <int> using Dot = WideDot<Avx512>;
 
@@ -60,25 +52,25 @@ struct Avx512 : X86 {
     }
 
     static LOCALSPEC_INLINE Ints zero_ints() { return _mm512_setzero_si512(); }
-    static LOCALSPEC_INLINE Word splat_word(const void *p) { return {p}; }
+    static LOCALSPEC_INLINE Ints splat_word(const void *p) { return _mm512_set1_epi32(read<int32_t>(p)); }
     static LOCALSPEC_INLINE Ints load_bytes(const void *p) { return _mm512_loadu_si512(p); }
     static LOCALSPEC_INLINE Ints load_int8(const void *p) { return _mm512_cvtepi8_epi32(load128(p)); }
     static LOCALSPEC_INLINE Ints load_pairs(const void *p) { return _mm512_cvtepu8_epi16(load256(p)); }
 #if defined(__GNUC__) && !defined(LOCALSPEC_EMULATE)
-    // Compilers spend an instruction on each broadcast, which slows a core that is shared with another thread.
-    static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Word input) {
-        asm volatile("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(input.bytes()));
+    // With the intrinsics, GCC copies each sum to another register and back.
+    static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints input) {
+        asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(input));
         return sum;
     }
-    static LOCALSPEC_INLINE Ints add_pairs(Ints sum, Ints pairs, Word input) {
-        asm volatile("vpdpwssd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(pairs), "m"(input.bytes()));
+    static LOCALSPEC_INLINE Ints add_pairs(Ints sum, Ints pairs, Ints input) {
+        asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(pairs), "v"(input));
         return sum;
     }
 #else
-    static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Word input) {
+    static LOCALSPEC_INLINE Ints dot_bytes(Ints sum, Ints codes, Ints input) {
         return _mm512_dpbusd_epi32(sum, codes, input);
     }
-    static LOCALSPEC_INLINE Ints add_pairs(Ints sum, Ints pairs, Word input) {
+    static LOCALSPEC_INLINE Ints add_pairs(Ints sum, Ints pairs, Ints input) {
         return add_ints(sum, _mm512_madd_epi16(pairs, input));
     }
 #endif
