@@ -4,7 +4,7 @@ The names in `__all__` are the whole public API. Every submodule is private and 
 """
 
 from localspec.api.model import Model, load
-from localspec.data.events import Event, Logprob, ModelInfo, Reply, Timings, ToolCall, Usage
+from localspec.data.events import CallText, Event, Logprob, ModelInfo, Reply, Timings, ToolCall, Usage
 from localspec.data.keywords import RequestOptions
 from localspec.data.messages import Message
 from localspec.errors import ContextOverflowError, InvalidInputError, LocalspecError, ModelError, StorageError
@@ -12,6 +12,7 @@ from localspec.errors import ContextOverflowError, InvalidInputError, LocalspecE
 __version__ = "0.1.0"
 
 __all__ = [
+    "CallText",
     "ContextOverflowError",
     "Event",
     "InvalidInputError",

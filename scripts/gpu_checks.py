@@ -45,7 +45,7 @@ def check(options: LoadOptions, tokens: int) -> tuple[ModelInfo, list[Result]]:
     allocated.clear()
     offered = fit.offered_devices(options)
     with ExitStack() as resources:
-        engine, info, _ = load_model(options, resources)
+        engine, info, *_ = load_model(options, resources)
         results = [(bool(info.gpu), f"layers: {dict(info.layers)}; the draft's: {dict(info.draft_layers)}")]
         if info.gpu and info.kernel:
             matrices = engine.target.matrices_on_our_kernels()

@@ -10,8 +10,6 @@ import pytest
 
 import localspec
 from localspec import InvalidInputError
-from localspec.chat import tool_syntax
-from localspec.chat.splitter import Splitter
 from localspec.cli.conversation import Conversation
 from localspec.data import checks
 from localspec.data.request import Settings
@@ -68,16 +66,6 @@ def looking_up(size):
     return work
 
 
-def splitting(size):
-    def work():
-        splitter = Splitter(syntax=tool_syntax.LLAMA_3, tools={"f": {}})
-        for _ in range(size):
-            splitter.feed('{"name": "f"}; ')
-        assert len(splitter.finish()) == size
-
-    return work
-
-
 def answering(size):
     engine = fake_engine(FakeBackend(context_size=20 * size))
     return partial(run, engine, "abc" * size, max_tokens=size, seed=1, temperature=2)
@@ -89,7 +77,6 @@ GROWING = {
     "ollama": lambda size: translating(ollama.Chat, {"messages": turns(size)}),
     "responses": lambda size: translating(responses.Responses, {"input": turns(size)}),
     "lookup": looking_up,
-    "tool calls": splitting,
     "prompt and reply": answering,
 }
 

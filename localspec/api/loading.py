@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from localspec.drafters.lookup import LookupDrafter
 from localspec.engine.engine import Engine
 from localspec.errors import InvalidInputError, ModelError
 from localspec.hub.discover import name_of
+from localspec.hub.modelfile import modelfile_of
 from localspec.hub.pair import ModelFiles, model_files
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.planner import Planner
@@ -39,12 +40,21 @@ log = logging.getLogger("localspec")
 _DRAFT_OVERHEAD = 0.05
 # At a template file's start, or after a tag at its end. After plain text they may be meant.
 _STRAY_BLANK_LINES = re.compile(r"\A\s*\n|(?<=[%}#]})[ \t]*\n\s*\Z")
+# Our options, by the names that a file has for them under general.sampling.
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repeat_penalty",
+}
 
 
 class LoadedModel(NamedTuple):
     engine: Engine
     info: ModelInfo
     weights: Sequence[Weights]
+    defaults: Mapping[str, Any]  # the model's own, for `Settings.over`
 
     def check_files(self) -> None:
         for each in self.weights:
@@ -87,7 +97,10 @@ def _load(
 
     target = load(header, plan.target, plan.context_size, is_target=True)
     weights = target.weights
+    modelfile = modelfile_of(options.model, models.target)
     template = _template(weights, template_source, options)
+    tools_template = None if template_source else _tools_template(weights)
+    prompter = Prompter(weights.vocabulary, template, target.context_size, tools_template, modelfile.system)
     if plan.context_size > weights.trained_context:
         log.warning("The model was trained on %s tokens; past them its text may degrade.", weights.trained_context)
     target_costs = timing.model_costs(target)
@@ -111,7 +124,7 @@ def _load(
         return Planner(target_costs.frozen(1), draft_costs)
 
     info = ModelInfo(
-        name=name_of(header.path),
+        name=modelfile.name or name_of(header.path),
         path=header.path,
         draft_path=draft.weights.path if draft else None,
         lookup=options.lookup,
@@ -126,18 +139,20 @@ def _load(
         layers=_layers(weights),
         draft_layers=_layers(draft.weights) if draft else {},
         estimated_bytes={"RAM": plan.ram, **plan.vram},
+        chat_format=prompter.summary,
     )
     engine = Engine(
         target=target,
         tokenizer=weights.vocabulary,
-        prompter=Prompter(weights.vocabulary, template, target.context_size),
+        prompter=prompter,
         planner=planner,
         frozen_planner=None if info.identical_to_plain else frozen_planner,
         drafters=_drafters(options, target, draft),
         parallel=options.parallel,
         sequences=options.sequences,
     )
-    return LoadedModel(engine, info, [each.weights for each in (target, draft) if each])
+    all_weights = [each.weights for each in (target, draft) if each]
+    return LoadedModel(engine, info, all_weights, {**_sampling_defaults(header), **modelfile.options})
 
 
 def _drafters(options: LoadOptions, target: Context, draft: Draft | None) -> list[Drafter[Any]]:
@@ -171,6 +186,23 @@ def _template(weights: Weights, source: str | None, options: LoadOptions) -> Cha
     origin = str(options.chat_template or weights.path)
     vocabulary = weights.vocabulary
     return ChatTemplate(source or weights.chat_template or CHATML, origin, vocabulary.bos_text, vocabulary.eos_text)
+
+
+def _tools_template(weights: Weights) -> ChatTemplate | None:
+    source = weights.header.metadata.get("tokenizer.chat_template.tool_use")
+    if not isinstance(source, str) or not source.strip():
+        return None
+    try:
+        return ChatTemplate(source, str(weights.path), weights.vocabulary.bos_text, weights.vocabulary.eos_text)
+    except InvalidInputError as error:
+        log.warning("The template for tools is left out. %s", error)
+        return None
+
+
+def _sampling_defaults(header: Header) -> dict[str, Any]:
+    values = {name: header.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
+    # A file holds 0.7 as 0.699999988.
+    return {name: round(value, 6) for name, value in values.items() if isinstance(value, int | float)}
 
 
 def _layers(weights: Weights) -> dict[str, int]:

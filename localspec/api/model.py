@@ -51,9 +51,10 @@ class Model:
         from localspec.api.loading import load_model
 
         with ExitStack() as resources:
-            engine, self.info, _ = load_model(options, resources)
-            self._shared = SharedEngine(engine, resources.pop_all())
-        self._defaults = defaults
+            loaded = load_model(options, resources)
+            self._shared = SharedEngine(loaded.engine, resources.pop_all())
+        self.info = loaded.info
+        self._defaults = defaults.over(loaded.defaults)
 
     def chat(self, messages: str | Sequence[Message], **options: Unpack[RequestOptions]) -> Reply:
         """The assistant's next turn. A string is one user message."""

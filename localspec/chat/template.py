@@ -1,7 +1,7 @@
 """Renders a model's Jinja chat template, in a sandbox, with the helpers that such templates expect."""
 
 import json
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -9,10 +9,11 @@ import jinja2
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
-from localspec.chat.history import Turn, plainer_forms
 from localspec.errors import InvalidInputError
+
+Turn = dict[str, Any]
 
 CHATML = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -38,9 +39,10 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's own bounds range() alone, and these two can also fill the memory in one step."""
+class _Sandbox(SandboxedEnvironment):
+    """Some templates append to lists, so they may change what they are given, which must be a copy."""
 
+    # Jinja's own sandbox bounds range() alone, and these two can also fill the memory in one step.
     intercepted_binops = frozenset({"*", "**"})
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -71,17 +73,14 @@ class ChatTemplate:
             where = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             raise InvalidInputError(f"The chat template in {origin} is not valid{where}: {error} {_WAY_OUT}") from error
 
-    def render(self, turns: list[Turn], variables: Mapping[str, Any] | None = None) -> str:
-        """The prompt that asks for the assistant's next turn."""
-        refusals = []
-        for form in plainer_forms(turns):
-            try:
-                return self._template.render({**(variables or {}), "messages": form, "add_generation_prompt": True})
-            except _RefusedError as error:
-                refusals.append(error)
-            except Exception as error:  # a template is a program, and can fail in any way
-                raise InvalidInputError(f"The chat template in {self._origin} failed: {error}. {_WAY_OUT}") from error
-        raise InvalidInputError(f"The model's chat template refuses these messages: {refusals[0]}")
+    def render(self, turns: Sequence[Turn], variables: Mapping[str, Any] | None = None, *, is_open: bool = True) -> str:
+        """`is_open` asks for the start of the assistant's next turn too."""
+        try:
+            return self._template.render({**(variables or {}), "messages": turns, "add_generation_prompt": is_open})
+        except _RefusedError as error:
+            raise InvalidInputError(f"The model's chat template refuses these messages: {error}") from error
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise InvalidInputError(f"The chat template in {self._origin} failed: {error}. {_WAY_OUT}") from error
 
 
 def _refuse(message: str) -> NoReturn:
@@ -90,4 +89,9 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter escapes for HTML and sorts the keys.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_as_list, **options)
+
+
+def _as_list(value: Iterable[object]) -> list[object] | None:
+    """llama.cpp's filters give lists where Jinja's give generators."""
+    return None if isinstance(value, jinja2.Undefined) else list(value)

@@ -29,6 +29,7 @@ def doctor(as_json: bool, **values: Any) -> None:
     report = {
         "model": str(info.path),
         "draft": info.draft_path and str(info.draft_path),
+        "chat_format": info.chat_format,
         "cpu": devices.cpu_name(),
         "threads": info.threads,
         "gpu": info.gpu,
@@ -58,6 +59,7 @@ def _as_text(report: dict[str, Any]) -> str:
     rows = {
         "Model": report["model"],
         "Draft": report["draft"] or "none",
+        "Chat format": report["chat_format"],
         "CPU": f"{report['cpu']}, {report['threads']} threads, {size_text(report['free_ram_bytes'])} of RAM free",
         "GPU": ", ".join(devices) or report["unused_gpu"] or "none found",
         "Layers": listed(report["layers"]),

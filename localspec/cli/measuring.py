@@ -65,7 +65,7 @@ def measure_model(
     from localspec.backend.devices import cpu_name
 
     with ExitStack() as resources:
-        engine, info, _ = load_model(options, resources)
+        engine, info, *_ = load_model(options, resources)
         announce(info, settings)
         # Seeds are set only to make runs comparable, which must not freeze the planner.
         report = measure(replace(engine, frozen_planner=None), info)

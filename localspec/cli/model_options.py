@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from localspec.cli.completion import file_names, model_names
-from localspec.cli.variables import as_given
+from localspec.cli.variables import as_given, is_given
 from localspec.data.declarations import Kind, Option, options_of
 from localspec.data.events import ModelInfo
 from localspec.data.options import LoadOptions
@@ -75,7 +75,8 @@ def split_options(values: dict[str, Any]) -> tuple[LoadOptions, Settings]:
     names = {known.name for known in fields(LoadOptions)}
     try:
         loading = LoadOptions(**{name: value for name, value in values.items() if name in names})
-        return loading, Settings(**{name: value for name, value in values.items() if name not in names})
+        settings = {name: value for name, value in values.items() if name not in names}
+        return loading, Settings(**settings, chosen=frozenset(filter(is_given, settings)))
     except InvalidInputError as error:
         message = str(error)
         if isinstance(error, InvalidOptionError) and error.name in values:

@@ -69,7 +69,7 @@ def _measure(options: LoadOptions, settings: Settings, as_json: bool) -> None:
     from localspec.measure.pair import measure_pair
 
     with ExitStack() as resources:
-        engine, info, _ = load_model(options, resources)
+        engine, info, *_ = load_model(options, resources)
         announce(info, settings)
         result = measure_pair(engine, settings)
     if as_json:

@@ -55,7 +55,7 @@ def _llama_server_options(command: Any) -> Any:
     default=15,
     show_default=True,
     metavar="SECONDS",
-    help="Keep a silent stream open with comments; 0 for a client that cannot skip them.",
+    help="Keep a silent stream open with comments or events; 0 for a client that cannot skip them.",
 )
 @model_options
 @_llama_server_options

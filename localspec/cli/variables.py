@@ -33,6 +33,12 @@ def is_from_a_variable(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) is ParameterSource.ENVIRONMENT
 
 
+def is_given(name: str) -> bool:
+    """By a flag, by llama-server's spelling of it, or by a variable."""
+    sources = map(click.get_current_context().get_parameter_source, (name, f"alias_{name}"))
+    return any(source in (ParameterSource.COMMANDLINE, ParameterSource.ENVIRONMENT) for source in sources)
+
+
 def as_given(name: str) -> str:
     """For messages: the variable or the flag that the value came from."""
     return f"LOCALSPEC_{name.upper()}" if is_from_a_variable(name) else f"--{name.replace('_', '-')}"

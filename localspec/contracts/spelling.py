@@ -1,8 +1,11 @@
 """Between tokens and bytes by table, for when a tokenizer's own rules do not apply."""
 
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Iterable, Sequence
 
 _MAX_PIECE_BYTES = 64
+_SHARED_CHARACTERS = 8
 
 
 class Spelling:
@@ -27,3 +30,18 @@ class Spelling:
             tokens.append(token)
             at += len(self.pieces[token])
         return tokens
+
+
+def pattern_for(texts: Iterable[str]) -> re.Pattern[str]:
+    """Finds the longest of them. Shared starts are written once, so a thousand cost little more than one."""
+
+    def choice(rests: list[str], depth: int) -> str:
+        if depth == _SHARED_CHARACTERS or len(rests) == 1:
+            return "|".join(map(re.escape, rests))
+        return "|".join(
+            f"{re.escape(first)}(?:{choice([rest[1:] for rest in group], depth + 1)})"
+            for first, group in itertools.groupby(rests, lambda rest: rest[:1])
+        )
+
+    ordered = sorted(set(filter(None, texts)), reverse=True)
+    return re.compile(choice(ordered, 0) or "(?!)")

@@ -1,6 +1,7 @@
 """Checks of single values, each with a message that names the value."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,9 @@ MAX_SCHEMA_LENGTH = 1 << 20  # in characters, as JSON; also for a grammar, and f
 MAX_NESTING = 64
 MAX_JSON_OBJECTS = 500_000
 MAX_JSON_VALUES = 2_000_000
+_HIGH_SURROGATE = r"\\u[dD][89abAB][0-9a-fA-F]{2}"
+_LOW_SURROGATE = r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(f"{_HIGH_SURROGATE}(?!{_LOW_SURROGATE})|(?<!{_HIGH_SURROGATE}){_LOW_SURROGATE}")
 
 
 def check_number(name: str, value: object, lowest: float, highest: float) -> None:
@@ -43,13 +47,20 @@ def checked_object(name: str, value: object, largest: float = MAX_SCHEMA_LENGTH)
         raise invalid(name, "a JSON object", value)
     if len(text) > largest:
         raise InvalidInputError(f"{name} is over the limit of {largest:,} characters. Make it smaller.")
-    copy: dict[str, Any] = json.loads(text)
+    copy: dict[str, Any] = json.loads(without_lone_surrogates(text))
     level: list[Any] = [copy]
     for _ in range(MAX_NESTING):
         level = [v for at in level for v in (at.values() if isinstance(at, dict) else at) if isinstance(v, dict | list)]
     if level:
         raise InvalidInputError(f"{name} is nested over the limit of {MAX_NESTING} levels. Make it flatter.")
     return copy
+
+
+def without_lone_surrogates(json_text: str) -> str:
+    """JavaScript clients cut strings in the middle of an emoji, and JSON can spell the half that is left."""
+    if "\\ud" not in json_text and "\\uD" not in json_text:
+        return json_text
+    return _LONE_SURROGATE.sub(r"\\ufffd", json_text.replace("\\\\", "\\u005c"))
 
 
 def check_json_size(name: str, text: str) -> None:

@@ -43,6 +43,15 @@ class ToolCall:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CallText:
+    """Part of a call's arguments, as JSON text. The parts with one `id` join into those of its `ToolCall`."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Logprob:
     """The target's, at temperature 1, after penalties, bias and grammar. `piece` may be part of a character."""
 
@@ -66,6 +75,7 @@ class Reply:
     logprobs: tuple[Logprob, ...] = ()
     stop_text: str | None = None  # the stop that ended it
     lossy_rule: str | None = None
+    unfinished_call: CallText | None = None  # as far as it got, if a limit cut it or the model broke off
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +90,7 @@ class Event:
     logprobs: tuple[Logprob, ...] = ()  # of the tokens since the last event
     drafted: int = 0  # so far, as in `Timings`
     accepted: int = 0
+    call_text: CallText | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,6 +112,7 @@ class ModelInfo:
     layers: Mapping[str, int] = field(default_factory=dict)  # by device name, or "CPU"; the output counts as one
     draft_layers: Mapping[str, int] = field(default_factory=dict)
     estimated_bytes: Mapping[str, int] = field(default_factory=dict)  # by device name, or "RAM"
+    chat_format: str = ""  # how its thinking and calls are read, in words
 
     @property
     def identical_to_plain(self) -> bool:

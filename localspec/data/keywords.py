@@ -14,6 +14,9 @@ class RequestOptions(TypedDict, total=False):
     draft_tokens: DraftTokens
     accept: str
     think: bool | None
+    reasoning_effort: str | None
+    thinking_budget: int | None
+    parse_special: bool
     temperature: float
     top_k: int
     top_p: float

@@ -2,6 +2,7 @@
 
 import json
 import math
+import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypedDict
@@ -52,17 +53,20 @@ def _checked_message(name: str, message: object) -> Message:
 
 
 def _checked_call(name: str, call: object) -> dict[str, Any]:
-    """Templates want the arguments as an object, and OpenAI's clients send them as text."""
-    function = _function_of(name, call)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
-    # A model's own broken call comes back in the history, and must not end the conversation.
-    arguments = arguments if isinstance(arguments, Mapping) else {"arguments": arguments}
-    checked = {"name": function["name"], "arguments": checked_object(f"{name}'s arguments", arguments, math.inf)}
-    identifier = call.get("id") if isinstance(call, Mapping) else None
-    return {"id": str(identifier or ""), "type": "function", "function": checked}
+    """A model's own broken call comes back in the history, and must not end the conversation."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(call, Mapping) or not isinstance(function, Mapping):
+        raise invalid(name, "an object with a 'function'", call)
+    checked = {"name": str(function.get("name") or "unknown"), "arguments": _arguments(function.get("arguments") or {})}
+    return {"id": str(call.get("id") or ""), "type": "function", "function": checked}
+
+
+def _arguments(given: object) -> dict[str, Any]:
+    """Templates want an object, and OpenAI's clients send text."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(given) if isinstance(given, str) else given
+        return checked_object("arguments", value if isinstance(value, Mapping) else {"arguments": value}, math.inf)
+    return {"arguments": given if isinstance(given, str) else reprlib.repr(given)}
 
 
 def checked_tools(tools: object) -> tuple[dict[str, Any], ...]:
@@ -70,19 +74,14 @@ def checked_tools(tools: object) -> tuple[dict[str, Any], ...]:
         raise invalid("tools", f"a list of at most {MAX_TOOLS} tools", tools)
     functions = []
     for index, tool in enumerate(tools):
-        function = _function_of(f"tools[{index}]", tool)
-        parameters = function.get("parameters") or {"type": "object", "properties": {}}
-        if not isinstance(parameters, Mapping):
-            raise invalid(f"tools[{index}]'s parameters", "a JSON Schema object", parameters)
+        function = tool.get("function") if isinstance(tool, Mapping) else None
+        if not isinstance(function, Mapping) or not function.get("name") or not isinstance(function["name"], str):
+            raise invalid(f"tools[{index}]", "an object with a 'function' that has a 'name'", tool)
+        parameters = function.get("parameters")
+        if not parameters or not isinstance(parameters, Mapping):
+            parameters = {"type": "object", "properties": {}}
         functions.append(
             {"name": function["name"], "description": str(function.get("description") or ""), "parameters": parameters}
         )
     listed = checked_object("tools", {"": functions})[""] if functions else []
     return tuple({"type": "function", "function": function} for function in listed)
-
-
-def _function_of(name: str, holder: object) -> Mapping[str, Any]:
-    function = holder.get("function") if isinstance(holder, Mapping) else None
-    if not isinstance(function, Mapping) or not function.get("name") or not isinstance(function["name"], str):
-        raise invalid(name, "an object with a 'function' that has a 'name'", holder)
-    return function

@@ -120,6 +120,18 @@ class Settings(Declared):
     think: bool | None = option(
         None, SWITCH, "Turn a thinking model's thinking on or off. Default: as its template has it."
     )
+    reasoning_effort: str | None = option(
+        None,
+        TEXT,
+        "How hard to think, for a template that asks: none, minimal, low, medium, high, xhigh or max.",
+        "EFFORT",
+    )
+    thinking_budget: int | None = option(
+        None, integer(0), "Close the thinking after this many tokens. Default: no limit.", "N", on_routes=True
+    )
+    parse_special: bool = option(
+        False, SWITCH, "Let text in a message that spells a special token be that token. Off by default."
+    )
     temperature: float = option(
         0.8,
         number(0, 100),
@@ -183,6 +195,7 @@ class Settings(Declared):
     chat_template_kwargs: Mapping[str, Any] = option(
         {}, _OBJECT, "Variables for the chat template.", has_flag=False, on_routes=True
     )
+    chosen: frozenset[str] = frozenset()  # the options that were given, even if at their defaults
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -204,10 +217,28 @@ class Settings(Declared):
         name = function.get("name") if isinstance(function, Mapping) else None
         return name if isinstance(name, str) else None
 
+    @property
+    def callable_tools(self) -> list[Mapping[str, Any]]:
+        tools = () if self.tool_choice == "none" else self.tools
+        return [tool for tool in tools if self.named_tool in (None, tool["function"]["name"])]
+
+    @property
+    def holds_the_answer(self) -> bool:
+        return self.json_schema is not None or bool(self.grammar)
+
     def updated(self, options: Mapping[str, Any]) -> "Settings":
         for name in options:
             check_choice("an option's name", name, list(options_of(Settings)))
-        return Settings(**{**vars(self), **options})
+        return Settings(**{**vars(self), **options, "chosen": self.chosen.union(options)})
+
+    def over(self, defaults: Mapping[str, Any]) -> "Settings":
+        """With a model's own defaults for the options that were not given. One that is not valid is left out."""
+        settings = self
+        for name, value in defaults.items():
+            if name not in self.chosen and getattr(self, name) == options_of(Settings)[name].default:
+                with suppress(InvalidInputError):
+                    settings = Settings(**{**vars(settings), name: value})
+        return settings
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ import time
 
 import numpy as np
 
+from localspec.chat.formats.parser import Part
 from localspec.chat.prompter import Prepared
-from localspec.chat.splitter import Part
 from localspec.chat.stops import StopScanner
 from localspec.contracts.backend import Logits
 from localspec.contracts.text import Tokenizer
-from localspec.data.events import Event, FinishReason, Logprob, Reply, Source, Timings, Usage
+from localspec.data.events import CallText, Event, FinishReason, Logprob, Reply, Source, Timings, Usage
 from localspec.data.request import Settings
 from localspec.speculation.request_state import RequestState
 from localspec.speculation.sampling import log_softmax, top_k
@@ -23,7 +23,7 @@ class EventBuilder:
         # A token can end inside a character, which then waits for the next token.
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._scanner = StopScanner(prepared.stops)
-        self._splitter = prepared.splitter
+        self._parser = prepared.parser
         self._parts: list[Part] = []
         self._logprobs: list[Logprob] = []
         self._logprobs_sent = 0
@@ -51,12 +51,14 @@ class EventBuilder:
         if self._settings.logprobs is not None:
             self._logprobs.append(self._logprob(token, log_softmax(logits), self._settings.logprobs))
         text, found_a_stop = self._scanner.scan(self._decoder.decode(self._tokenizer.piece(token)))
-        events = self._events(request, self._splitter.feed(text), source)
-        self.is_stopped = found_a_stop or self._has_made_its_one_call()
+        events = self._events(request, self._parser.feed(text), source)
+        self.is_stopped = found_a_stop or self._parser.is_broken or self._has_made_its_one_call()
         return events
 
     def finish(self, request: RequestState) -> list[Event]:
-        events = self._events(request, [*self._splitter.feed(self._scanner.held), *self._splitter.finish()], "target")
+        is_cut = not self.is_stopped or self._scanner.found in self._settings.stop
+        parts = [*self._parser.feed(self._scanner.held), *self._parser.finish(is_cut=is_cut)]
+        events = self._events(request, parts, "target")
         decode_seconds = time.perf_counter() - self._first_token_at
         usage = Usage(
             prompt_tokens=request.prompt_length,
@@ -86,6 +88,7 @@ class EventBuilder:
             logprobs=tuple(self._logprobs),
             stop_text=self._scanner.found if self._scanner.found in self._settings.stop else None,
             lossy_rule=self._settings.accept if self._settings.is_lossy else None,
+            unfinished_call=self._unfinished_call(),
         )
         return [*events, Event(reply=reply, logprobs=self._unsent_logprobs())]
 
@@ -100,6 +103,7 @@ class EventBuilder:
             event = Event(
                 text=part.text,
                 thinking=part.thinking,
+                call_text=part.call_text,
                 tool_call=part.tool_call,
                 source=source,
                 logprobs=self._unsent_logprobs(),
@@ -108,6 +112,13 @@ class EventBuilder:
             )
             events.append(event)
         return events
+
+    def _unfinished_call(self) -> CallText | None:
+        pieces = [part.call_text for part in self._parts if part.call_text]
+        if not pieces or not self._parts[-1].call_text:
+            return None
+        arguments = "".join(piece.arguments for piece in pieces if piece.id == pieces[-1].id)
+        return CallText(id=pieces[-1].id, name=pieces[-1].name, arguments=arguments)
 
     def _has_made_its_one_call(self) -> bool:
         return self._has_called and not self._settings.parallel_tool_calls

@@ -18,7 +18,7 @@ from localspec.system import files
 STORE = "localspec"
 _MAX_DEPTH = 6
 _MAX_FOLDERS = 20_000
-_OLLAMA_MODEL = "application/vnd.ollama.image.model"
+_OLLAMA_LAYER = "application/vnd.ollama.image."
 _OLLAMA_SERVICE = Path("/usr/share/ollama/.ollama/models")
 
 
@@ -27,6 +27,7 @@ class Found(NamedTuple):
     path: Path
     origin: str
     repository: str | None = None
+    manifest: Path | None = None  # Ollama's
 
     def answers_to(self, typed: str) -> bool:
         names = self.name, self.name.removesuffix(":latest"), self.path.name, _stem(self.path)
@@ -40,7 +41,7 @@ def folded(name: str) -> str:
 
 def discover() -> list[Found]:
     """Each name is unique. Where two models would share one, the later gets its origin, or else its path."""
-    sources = _loose(Path("models"), "./models"), _store(), _hub_caches(), _ollama(), _lm_studio(), _llama_cpp()
+    sources = _loose(Path("models"), "./models"), _store(), _hub_caches(), ollama_models(), _lm_studio(), _llama_cpp()
     found: dict[str, Found] = {}
     for model in (model for source in sources for model in source):
         names = model.name, f"{model.origin.lower().replace(' ', '-').lstrip('./')}:{model.name}", str(model.path)
@@ -54,7 +55,7 @@ def discover() -> list[Found]:
 def name_of(path: Path) -> str:
     """For display. Ollama's files are named by their hashes."""
     if path.name.startswith("sha256-"):
-        return next((model.name for model in _ollama() if model.path == path), path.name)
+        return next((model.name for model in ollama_models() if model.path == path), path.name)
     return path.name.removesuffix(".gguf")
 
 
@@ -77,7 +78,7 @@ def _hub_caches() -> Iterator[Found]:
             if not folder.name.startswith("models--"):
                 continue
             seen = set()
-            current = _small_text(folder / "refs/main")
+            current = small_text(folder / "refs/main")
             for snapshot in sorted(_entries(folder / "snapshots"), key=lambda snapshot: snapshot.name != current):
                 for path in _gguf_files(snapshot):
                     if path.name not in seen:
@@ -85,22 +86,29 @@ def _hub_caches() -> Iterator[Found]:
                         yield _in_repository(path, folder.name.removeprefix("models--").replace("--", "/", 1), origin)
 
 
-def _ollama() -> Iterator[Found]:
+def ollama_models() -> Iterator[Found]:
     own = Path.home() / ".ollama/models"
     for root in dict.fromkeys([_setting("OLLAMA_MODELS", own), own, _OLLAMA_SERVICE]):
         for manifest in _files(root / "manifests"):
-            with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):  # not a manifest
-                *name, tag = manifest.relative_to(root / "manifests").parts
-                if name and name[0].endswith(".ollama.ai"):
-                    name = name[2:] if name[1:2] == ["library"] else name[1:]
-                for layer in json.loads(_small_text(manifest))["layers"]:
-                    if layer["mediaType"] == _OLLAMA_MODEL:
-                        blob = Path(layer["digest"].replace(":", "-")).name
-                        yield Found(f"{'/'.join(name)}:{tag}", root / "blobs" / blob, "Ollama")
+            *name, tag = manifest.relative_to(root / "manifests").parts
+            if name and name[0].endswith(".ollama.ai"):
+                name = name[2:] if name[1:2] == ["library"] else name[1:]
+            if path := ollama_layers(manifest, root / "blobs").get("model"):
+                yield Found(f"{'/'.join(name)}:{tag}", path, "Ollama", manifest=manifest)
+
+
+def ollama_layers(manifest: Path, blobs: Path) -> dict[str, Path]:
+    """Each one's file, by its kind."""
+    layers: dict[str, Path] = {}
+    with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):  # not a manifest
+        for layer in json.loads(small_text(manifest))["layers"]:
+            kind = layer["mediaType"].removeprefix(_OLLAMA_LAYER)
+            layers.setdefault(kind, blobs / Path(layer["digest"].replace(":", "-")).name)
+    return layers
 
 
 def _lm_studio() -> Iterator[Found]:
-    pointed = _small_text(Path.home() / ".lmstudio-home-pointer")
+    pointed = small_text(Path.home() / ".lmstudio-home-pointer")
     homes = [*([Path(pointed)] if pointed else []), Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
     for root in dict.fromkeys(home / "models" for home in homes):
         for path in _gguf_files(root):
@@ -161,7 +169,7 @@ def _entries(folder: Path) -> list[Path]:
         return []
 
 
-def _small_text(path: Path) -> str:
+def small_text(path: Path) -> str:
     try:
         return files.read_text(path).strip() if path.is_file() and path.stat().st_size < 1 << 20 else ""
     except (OSError, InvalidInputError):

@@ -16,7 +16,7 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Scope
 
-from localspec.data.checks import check_json_size
+from localspec.data.checks import check_json_size, without_lone_surrogates
 from localspec.data.options import ServerOptions
 from localspec.data.request import Settings
 from localspec.errors import InvalidInputError, LocalspecError
@@ -43,6 +43,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 
 def create_app(engine: EngineClient, defaults: Settings, options: ServerOptions) -> ASGIApp:
+    defaults = defaults.over(engine.loaded.defaults)
     metrics = Metrics()
     card = ollama_models.Card(engine.loaded)
     page = _page()
@@ -120,7 +121,7 @@ async def _read_json(request: Request) -> Any:
     text = files.decode(bytes(body), "The body")
     check_json_size("The body", text)
     try:
-        return pydantic_core.from_json(text, allow_inf_nan=False)
+        return pydantic_core.from_json(without_lone_surrogates(text), allow_inf_nan=False)
     except ValueError as error:
         raise InvalidInputError(f"The body is not valid JSON: {error}.") from error
 

@@ -86,8 +86,9 @@ class _EngineProcess:
             chat_template=prompter.template.source,
             bos_token=tokenizer.bos_text,
             eos_token=tokenizer.eos_text,
-            can_think=bool(prompter.thinking),
+            can_think=prompter.can_think,
             can_fill_in=bool(tokenizer.fill_in_markers),
+            defaults=self._model.defaults,
         )
         self._send(ipc.NO_EXCHANGE, loaded)
         return self._model

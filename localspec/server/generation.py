@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from localspec.data.events import Reply
-from localspec.errors import LocalspecError
+from localspec.errors import ContextOverflowError, LocalspecError
 from localspec.server import ipc
 from localspec.server.engine_client import EngineClient, Exchange
 from localspec.server.protocols.base import Translation, json_response
@@ -26,7 +26,7 @@ class Generation(Response):
         super().__init__()
         self._engine = engine
         self._translation = translation
-        self._ping_seconds = ping_seconds if translation.ping else None
+        self._ping_seconds = ping_seconds
         self._on_reply = on_reply
         self._replies: dict[int, Reply] = {}
 
@@ -44,7 +44,14 @@ class Generation(Response):
 
     async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
         translation = self._translation
-        prompt_lengths = (await exchange.answer(ipc.Accepted)).prompt_lengths
+        try:
+            prompt_lengths = (await exchange.answer(ipc.Accepted)).prompt_lengths
+        except ContextOverflowError as error:
+            if not (translation.is_streamed and translation.streams_an_overflow):
+                raise
+            events = translation.opening(0) + translation.failure(error)
+            await Response(events, media_type=translation.stream_type)(scope, receive, send)
+            return
         if not translation.is_streamed:
             while len(self._replies) < len(prompt_lengths):
                 await self._next_step(exchange)
@@ -59,21 +66,28 @@ class Generation(Response):
         await write(translation.opening(prompt_lengths[0]))
         try:
             while len(self._replies) < len(prompt_lengths):
-                await write(await self._next_text(exchange))
+                await write(await self._text_or_ping(exchange, len(prompt_lengths)))
             await write(translation.closing(self._in_order()), more=False)
         except LocalspecError as error:
             await write(translation.failure(error), more=False)
 
-    async def _next_text(self, exchange: Exchange) -> str:
+    async def _text_or_ping(self, exchange: Exchange, count: int) -> str:
         if self._ping_seconds is None:
-            return await self._next_step(exchange)
+            return await self._next_text(exchange, count)
         # Not wait_for, which before Python 3.12 can lose an answer that comes just as it gives up.
-        waiting = asyncio.ensure_future(self._next_step(exchange))
+        waiting = asyncio.ensure_future(self._next_text(exchange, count))
         try:
             await asyncio.wait([waiting], timeout=self._ping_seconds)
-            return waiting.result() if waiting.done() else self._translation.ping
+            return waiting.result() if waiting.done() else self._translation.ping()
         finally:
             waiting.cancel()
+
+    async def _next_text(self, exchange: Exchange, count: int) -> str:
+        """A step may give the client nothing, and then the stream is still silent."""
+        text = ""
+        while not text and len(self._replies) < count:
+            text = await self._next_step(exchange)
+        return text
 
     async def _next_step(self, exchange: Exchange) -> str:
         events = (await exchange.answer(ipc.Events)).events

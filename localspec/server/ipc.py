@@ -55,6 +55,7 @@ class Loaded:
     eos_token: str
     can_think: bool
     can_fill_in: bool
+    defaults: Mapping[str, object]
 
 
 @dataclass(frozen=True)

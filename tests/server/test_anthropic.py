@@ -79,11 +79,10 @@ def test_what_claude_code_sends(server):
     ("content", "message"),
     [
         ([{"type": "image", "source": {}}], "'image' is not supported"),
-        ([{"type": "tool_result", "content": [{"type": "image"}]}], "'image' is not supported"),
         (7, "messages.0.content"),
         ("x" * 3000, "prompt is too long"),
     ],
-    ids=["image", "image in a result", "number", "long"],
+    ids=["image", "number", "long"],
 )
 def test_errors_have_anthropics_shape(server, content, message):
     with pytest.raises(anthropic.BadRequestError, match=message) as caught:

@@ -168,7 +168,7 @@ def test_21_streamed_parallel_calls_with_thinking(agent):
     client = openai.OpenAI(base_url=f"{agent.url}/v1", api_key="unused")
     request = {"model": "default", "messages": HI, "tools": TOOLS}
     deltas = [chunk.choices[0].delta for chunk in client.chat.completions.create(**request, stream=True)]
-    assert [call.index for delta in deltas for call in delta.tool_calls or ()] == [0, 1]
+    assert [call.index for delta in deltas for call in delta.tool_calls or () if call.id] == [0, 1]
     with client.chat.completions.stream(**request) as stream:
         streamed = stream.get_final_completion()
     for choice in streamed.choices[0], client.chat.completions.create(**request).choices[0]:

@@ -107,6 +107,9 @@ class LetterTokenizer:
     def __init__(self, ends=False):
         self.ends = ends
         self.size = len(LETTERS)
+        self.controls = {}
+        self.added = {}
+        self.suppressed = ()
 
     def spell_out(self, texts):
         pass

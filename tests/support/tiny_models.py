@@ -34,19 +34,22 @@ def write_model(
     parts=None,
     script=(),
     controls=(),
+    added=(),
+    keys=None,
 ):
     """Models with one seed and different `noise` agree some of the time. They never write the end token.
 
     `parts` splits the file, with that many tensors in each part. With a `script`, the model answers anything with
-    those pieces, a token each, and then ends. Words and pieces in `controls` are control tokens.
+    those pieces, a token each, and then ends. Words and pieces in `controls` are control tokens, and those in
+    `added` are user-defined ones. `keys` is further metadata.
     """
     path.parent.mkdir(parents=True, exist_ok=True)
     words = [*words, *script]
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words]
     kinds = [gguf.TokenType.UNKNOWN, *[gguf.TokenType.CONTROL] * 2, *[gguf.TokenType.BYTE] * 256]
-    kinds += [gguf.TokenType["CONTROL" if word in controls else "NORMAL"] for word in words] + [
-        gguf.TokenType.UNUSED
-    ] * padding
+    special = dict.fromkeys(added, "USER_DEFINED") | dict.fromkeys(controls, "CONTROL")
+    kinds += [gguf.TokenType[special.get(word, "NORMAL")] for word in words]
+    kinds += [gguf.TokenType.UNUSED] * padding
     tokens += [f"[PAD{index}]" for index in range(padding)]
 
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=parts or 0)
@@ -65,6 +68,9 @@ def write_model(
     writer.add_add_space_prefix(False)
     if template:
         writer.add_chat_template(template)
+    for key, value in (keys or {}).items():
+        kind = gguf.GGUFValueType.UINT32 if key.endswith("_id") else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, kind)
 
     shapes = {"token_embd.weight": (len(tokens), WIDTH), "output.weight": (len(tokens), WIDTH)}
     if architecture == "gemma2":  # its embeddings are always tied

@@ -1,19 +1,20 @@
 """Anthropic's Messages API."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Annotated, Any, Literal
 
+import pydantic_core
 from pydantic import BaseModel, Field
 
 from localspec.data import wire
-from localspec.data.events import Event, Reply, ToolCall
+from localspec.data.events import CallText, Event, Reply
 from localspec.data.messages import as_messages
 from localspec.data.request import Request, Settings
 from localspec.errors import ContextOverflowError
 from localspec.server.ipc import Tokenize
 from localspec.server.protocols import base
-from localspec.server.protocols.base import Json, Many, Open, Part, Translation, function, given, text_of
+from localspec.server.protocols.base import Json, Many, Open, Reasoning, Translation, function, given
+from localspec.server.protocols.content import refuse_media, text_of
 
 # Claude Code starts its system prompt with this, and changes it for each request, which would defeat the cache.
 _BILLING_BLOCK = "x-anthropic-billing-header"
@@ -30,13 +31,9 @@ _ERROR_TYPES = {
 }
 
 
-class _Block(Part):
-    content: str | Many[Part] | None = None
-
-
 class _Message(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: str | Many[_Block]
+    content: str | Many[Json]
 
 
 class _ToolChoice(BaseModel):
@@ -51,34 +48,38 @@ class _Format(BaseModel):
 
 class _OutputConfig(BaseModel):
     format: _Format | None = None
+    effort: str | None = None
+
+
+class _Thinking(BaseModel):
+    type: str
+    budget_tokens: int | None = None
 
 
 class _Body(Open):
     messages: Annotated[Many[_Message], Field(min_length=1)]
-    system: str | Many[Part] | None = None
+    system: str | Many[Json] | None = None
     stream: bool | None = None
     stop_sequences: Many[str] | None = None
     tools: Many[Json] | None = None
     tool_choice: _ToolChoice | None = None
-    thinking: Part | None = None
+    thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
 
 
 class Messages(Translation):
-    ping = base.server_sent({"type": "ping"}, named=True)
-
     def __init__(self, raw: Any, defaults: Settings, model_name: str) -> None:
         body = base.parse(_Body, raw)
         self.requests = [_request(body, defaults)]
         self.is_streamed = bool(body.stream)
         self._identity = {"id": base.new_id("msg_"), "type": "message", "role": "assistant", "model": model_name}
         self._blocks = 0
-        self._open_kind = ""
+        self._open_block = ""  # its kind, or a call's id
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         (reply,) = replies
         blocks = [_block(kind, text) for kind, text in (("thinking", reply.thinking), ("text", reply.text)) if text]
-        content = [*blocks, *map(_tool_use, reply.tool_calls)]
+        content = [*blocks, *map(_tool_use, base.calls_of(reply))]
         usage = _usage(reply.usage.prompt_tokens, reply.usage.completion_tokens)
         return {**self._identity, "content": content, **_ending(reply), "usage": usage, **wire.extras(reply)}
 
@@ -86,13 +87,20 @@ class Messages(Translation):
         message: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(prompt_tokens, 0)}
         return _event("message_start", message={**self._identity, **message})
 
+    def ping(self) -> str:
+        return _event("ping")
+
     def chunks(self, index: int, event: Event) -> str:
-        if call := event.tool_call:
-            delta = {"type": "input_json_delta", "partial_json": json.dumps(call.arguments, ensure_ascii=False)}
-            return self._open({**_tool_use(call), "input": {}}) + self._delta(delta) + self._close()
-        kind, text = ("thinking", event.thinking) if event.thinking else ("text", event.text)
-        opening = self._open(_block(kind, "")) if text and kind != self._open_kind else ""
-        return opening + self._delta({"type": f"{kind}_delta", kind: text}) if text else ""
+        if call := event.call_text:
+            block = {"type": "tool_use", "id": call.id, "name": call.name, "input": {}}
+            return self._open(call.id, block) + self._delta(
+                {"type": "input_json_delta", "partial_json": call.arguments}
+            )
+        if event.tool_call:
+            return self._close()
+        kind = "thinking" if event.thinking else "text"
+        text = event.thinking or event.text
+        return self._open(kind, _block(kind, "")) + self._delta({"type": f"{kind}_delta", kind: text}) if text else ""
 
     def closing(self, replies: Sequence[Reply]) -> str:
         (reply,) = replies
@@ -103,19 +111,21 @@ class Messages(Translation):
     def failure(self, error: Exception) -> str:
         return base.server_sent(error_body(error), named=True)
 
-    def _open(self, block: Json) -> str:
+    def _open(self, name: str, block: Json) -> str:
+        if name == self._open_block:
+            return ""
         closing = self._close()
-        self._open_kind = block["type"]
+        self._open_block = name
         return closing + _event("content_block_start", index=self._blocks, content_block=block)
 
     def _delta(self, delta: Json) -> str:
         return _event("content_block_delta", index=self._blocks, delta=delta)
 
     def _close(self) -> str:
-        if not self._open_kind:
+        if not self._open_block:
             return ""
-        self._blocks = self._blocks + 1
-        self._open_kind = ""
+        self._blocks += 1
+        self._open_block = ""
         return _event("content_block_stop", index=self._blocks - 1)
 
 
@@ -132,7 +142,7 @@ def error_body(error: Exception) -> Json:
 
 def _request(body: _Body, defaults: Settings) -> Request:
     choice = body.tool_choice or _ToolChoice()
-    form = body.output_config and body.output_config.format
+    output = body.output_config or _OutputConfig()
     own = given(
         stop=body.stop_sequences,
         # Tools with no schema are those that Anthropic runs itself.
@@ -144,29 +154,39 @@ def _request(body: _Body, defaults: Settings) -> Request:
         tool_choice=_TOOL_CHOICES.get(choice.type) or function(choice.name),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         think=body.thinking.type != "disabled" if body.thinking else bool(defaults.think),
-        json_schema=form and form.schema_,
+        reasoning_effort=output.effort,
+        json_schema=output.format and output.format.schema_,
     )
-    parts = [Part(type="text", text=body.system)] if isinstance(body.system, str) else body.system or []
-    system = text_of([part for part in parts if not part.text.startswith(_BILLING_BLOCK)], "\n\n")
+    own |= Reasoning(max_tokens=body.thinking.budget_tokens if body.thinking else None).settings()
+    if body.messages[-1].role == "user" and not body.tools:
+        refuse_media(_blocks(body.messages[-1].content))
+    system = "\n\n".join(
+        text for text in map(text_of, _blocks(body.system or [])) if not text.startswith(_BILLING_BLOCK)
+    )
     turns = [{"role": "system", "content": system}] if system else []
     messages = as_messages([*turns, *(turn for message in body.messages for turn in _turns(message))])
     continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     return Request(messages, defaults.updated(body.settings() | own), continues=continues)
 
 
+def _blocks(content: str | list[Json]) -> list[Any]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
 def _turns(message: _Message) -> Iterator[Json]:
     """Each tool's result is a turn of its own."""
-    blocks = [_Block(type="text", text=message.content)] if isinstance(message.content, str) else message.content
+    blocks = _blocks(message.content)
     texts = []
     calls = []
     thinking = None
     for block in blocks:
-        if block.type == "tool_result":
-            yield {"role": "tool", "content": text_of(block.content), "tool_call_id": block.extra("tool_use_id")}
-        elif block.type == "tool_use":
-            calls.append({"id": block.extra("id"), **function(block.extra("name"), arguments=block.extra("input"))})
-        elif block.type in ("thinking", "redacted_thinking"):
-            thinking = block.extra("thinking")
+        kind = block.get("type")
+        if kind == "tool_result":
+            yield {"role": "tool", "content": text_of(block.get("content")), "tool_call_id": block.get("tool_use_id")}
+        elif kind == "tool_use":
+            calls.append({"id": block.get("id"), **function(block.get("name"), arguments=block.get("input"))})
+        elif kind in ("thinking", "redacted_thinking"):
+            thinking = block.get("thinking") or thinking
         else:
             texts.append(block)
     if texts or calls or not blocks:
@@ -177,8 +197,10 @@ def _block(kind: str, text: str) -> Json:
     return {"type": kind, kind: text, **({"signature": ""} if kind == "thinking" else {})}
 
 
-def _tool_use(call: ToolCall) -> Json:
-    return {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
+def _tool_use(call: CallText) -> Json:
+    """An unfinished call has the members that are whole, which is what Anthropic's clients make of its stream."""
+    arguments = pydantic_core.from_json(call.arguments, allow_partial=True)
+    return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 
 def _ending(reply: Reply) -> Json:

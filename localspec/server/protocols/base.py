@@ -13,7 +13,7 @@ from starlette.responses import Response
 
 from localspec.data.checks import invalid
 from localspec.data.declarations import options_of
-from localspec.data.events import Event, Logprob, Reply
+from localspec.data.events import CallText, Event, Logprob, Reply
 from localspec.data.request import BANNING_BIAS, Request, Settings
 from localspec.errors import InvalidInputError, Kind, LocalspecError
 
@@ -24,8 +24,9 @@ Many = Annotated[list[_Item], Field(fail_fast=True)]
 
 # Fields that every protocol takes as `Settings` has them. They are checked there.
 _SETTINGS = [name for name, option in options_of(Settings).items() if option.on_routes]
+# As llama-server and vLLM name it.
+_BUDGET_FIELDS = ("thinking_budget_tokens", "reasoning_budget_tokens", "thinking_token_budget")
 _STATUSES: dict[Kind, int] = {"invalid_input": 400, "context_overflow": 400, "busy": 429, "unavailable": 503}
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 _LOWEST_LOGPROB = -9999
 
 
@@ -35,13 +36,17 @@ class Translation(ABC):
     requests: list[Request]
     is_streamed: bool
     stream_type = "text/event-stream"
-    ping = ": ping\n\n"
+    streams_an_overflow = False  # its clients look for one among the events, and not in the status
 
     @abstractmethod
     def whole(self, replies: Sequence[Reply]) -> Json: ...
 
     def opening(self, prompt_tokens: int) -> str:
         return ""
+
+    def ping(self) -> str:
+        """What keeps a silent stream open."""
+        return ": ping\n\n"
 
     @abstractmethod
     def chunks(self, index: int, event: Event) -> str: ...
@@ -63,14 +68,21 @@ class Open(BaseModel):
         return (self.model_extra or {}).get(name)
 
     def settings(self) -> Json:
-        options = {name: self.extra(name) for name in _SETTINGS if self.extra(name) is not None}
+        budgets = (self.extra(name) for name in _BUDGET_FIELDS if self.extra(name) is not None)
+        options = given(thinking_budget=next(budgets, None))
+        options |= {name: self.extra(name) for name in _SETTINGS if self.extra(name) is not None}
         # llama-server's and Ollama's clients send -1 for "no limit" and for "any seed".
-        return options | {name: None for name in ("max_tokens", "seed") if options.get(name) == -1}
+        return options | {name: None for name in ("max_tokens", "seed", "thinking_budget") if options.get(name) == -1}
 
 
-class Part(Open):
-    type: str
-    text: str = ""
+class Reasoning(BaseModel):
+    effort: str | None = None
+    max_tokens: int | None = None
+
+    def settings(self) -> Json:
+        think = None if self.effort is None else self.effort != "none"
+        budget = None if self.max_tokens == -1 else self.max_tokens
+        return given(think=think, reasoning_effort=self.effort, thinking_budget=budget)
 
 
 Body = TypeVar("Body", bound=BaseModel)
@@ -87,16 +99,13 @@ def parse(shape: type[Body], body: Any) -> Body:
         raise InvalidInputError(f"{place or 'The body'}: {problem}.") from error
 
 
-def text_of(content: str | Sequence[Part] | None, separator: str = "\n") -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if other := next((part.type for part in content if part.type not in _TEXT_PARTS), None):
-        raise unsupported(other)
-    return separator.join(part.text for part in content)
-
-
-def unsupported(kind: str) -> InvalidInputError:
-    return InvalidInputError(f"Content of type {kind[:40]!r} is not supported. Send text only.")
+def calls_of(reply: Reply) -> list[CallText]:
+    """With any that is unfinished, since a stream has already sent its start."""
+    finished = [
+        CallText(id=call.id, name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))
+        for call in reply.tool_calls
+    ]
+    return [*finished, *filter(None, [reply.unfinished_call])]
 
 
 def given(**fields: Any) -> Json:

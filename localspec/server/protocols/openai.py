@@ -1,22 +1,24 @@
 """OpenAI's chat completions, and what its other routes share with them."""
 
-import json
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from localspec.data import wire
-from localspec.data.events import Event, ModelInfo, Reply, ToolCall
+from localspec.data.events import CallText, Event, ModelInfo, Reply
 from localspec.data.messages import as_messages
 from localspec.data.request import Request, Settings
 from localspec.errors import ContextOverflowError
 from localspec.server.protocols import base
-from localspec.server.protocols.base import Json, Many, Open, Part, Translation, given, server_sent, text_of
+from localspec.server.protocols.base import Json, Many, Open, Reasoning, Translation, given, server_sent
+from localspec.server.protocols.content import Content, refuse_media, text_of
 
 MAX_CHOICES = 16
+_ROLES = {"developer": "system", "function": "tool"}
+_LANGUAGES = ("source_lang_code", "target_lang_code")
 
 
 class _StreamOptions(BaseModel):
@@ -48,13 +50,13 @@ class CompletionBody(Open):
 
 
 class _Message(Open):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[Part] | None = None
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: Content = None
 
 
 class _Prediction(BaseModel):
     type: Literal["content"]
-    content: str | Many[Part]
+    content: str | Many[Json]
 
 
 class _ChatBody(CompletionBody):
@@ -106,26 +108,29 @@ class ChatCompletion(Choices):
             prediction=body.prediction and text_of(body.prediction.content, ""),
             logprobs=(body.top_logprobs or 0) if body.logprobs else None,
             parallel_tool_calls=body.parallel_tool_calls,
-            think=None if body.reasoning_effort is None else body.reasoning_effort != "none",
         )
+        if isinstance(body.extra("reasoning"), dict):  # as OpenRouter's clients send it
+            own |= base.parse(Reasoning, body.extra("reasoning")).settings()
+        own |= Reasoning(effort=body.reasoning_effort).settings()
         settings = defaults.updated(body.settings() | own | tool_settings(body.tools or [], body.tool_choice))
+        if languages := _languages(body.messages[-1].content):
+            settings = settings.updated({"chat_template_kwargs": {**settings.chat_template_kwargs, **languages}})
+        if body.messages[-1].role == "user" and not body.tools:
+            refuse_media(body.messages[-1].content)
         messages = as_messages([_message(message) for message in body.messages])
         continues = bool(body.continue_final_message)
         self.requests = [Request(messages, settings, continues=continues, choice=at) for at in range(self._choices)]
         self._has_logprobs = settings.logprobs is not None
         self._has_sources = body.token_sources
-        self._calls_sent: Counter[int] = Counter()
+        self._call_ids: defaultdict[int, list[str]] = defaultdict(list)  # by choice
 
     def whole(self, replies: Sequence[Reply]) -> Json:
         choices = []
         for index, reply in enumerate(replies):
-            message = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
-            calls = [_call(call) for call in reply.tool_calls]
-            choice = self._choice(index, reply, reply.finish_reason)
-            choices.append(
-                choice
-                | {"message": message | given(reasoning_content=reply.thinking or None, tool_calls=calls or None)}
-            )
+            calls = list(map(_call, base.calls_of(reply)))
+            message = {"role": "assistant", "content": reply.text or (None if calls else "")}
+            message |= given(reasoning_content=reply.thinking or None, tool_calls=calls or None)
+            choices.append(self._choice(index, reply, reply.finish_reason) | {"message": message})
         return self._framed(choices, replies)
 
     def opening(self, prompt_tokens: int) -> str:
@@ -134,13 +139,21 @@ class ChatCompletion(Choices):
 
     def chunks(self, index: int, event: Event) -> str:
         delta = given(content=event.text or None, reasoning_content=event.thinking or None)
-        if event.tool_call:
-            delta["tool_calls"] = [{"index": self._calls_sent[index], **_call(event.tool_call)}]
-            self._calls_sent[index] += 1
+        if event.call_text:
+            delta["tool_calls"] = [self._call_delta(self._call_ids[index], event.call_text)]
+        if not (delta or event.logprobs or event.reply):
+            return ""
         choice = self._choice(index, event, event.reply.finish_reason if event.reply else None) | {"delta": delta}
         if self._has_sources:
             choice |= {"source": event.source, "drafted": event.drafted, "accepted": event.accepted}
         return self._chunk([choice], **(wire.extras(event.reply) if event.reply else {}))
+
+    def _call_delta(self, identifiers: list[str], piece: CallText) -> Json:
+        """Only a call's first piece names it. Clients would join a name that came again."""
+        if identifiers[-1:] == [piece.id]:
+            return {"index": len(identifiers) - 1, "function": {"arguments": piece.arguments}}
+        identifiers.append(piece.id)
+        return {"index": len(identifiers) - 1, **_call(piece)}
 
     def _choice(self, index: int, holder: Event | Reply, finish_reason: str | None) -> Json:
         logprobs = {"content": base.logprob_entries(holder.logprobs)} if self._has_logprobs else None
@@ -176,25 +189,45 @@ def error_body(error: Exception) -> Json:
             "message": base.message_of(error),
             "type": "server_error" if status >= 500 else kind,
             "param": None,
-            "code": "context_length_exceeded" if isinstance(error, ContextOverflowError) else None,
+            "code": error_code(error),
         }
     }
+
+
+def error_code(error: Exception) -> str | None:
+    return "context_length_exceeded" if isinstance(error, ContextOverflowError) else None
 
 
 def _name_in(tool: Json) -> str:
     return str((tool["function"] if isinstance(tool.get("function"), dict) else tool).get("name"))
 
 
+def _languages(content: Content) -> Json:
+    """TranslateGemma's clients put them in the text part."""
+    parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+    return {key: part[key] for part in parts for key in _LANGUAGES if key in part}
+
+
 def _message(message: _Message) -> Json:
-    role = "system" if message.role == "developer" else message.role
-    thinking = message.extra("reasoning_content") or message.extra("reasoning")
+    calls = message.extra("tool_calls")
+    if message.extra("function_call") and not calls:  # the form from before there were tools
+        calls = [{"function": message.extra("function_call")}]
     return {
         **(message.model_extra or {}),
-        "role": role,
+        "role": _ROLES.get(message.role, message.role),
         "content": text_of(message.content),
-        "reasoning_content": thinking,
+        "reasoning_content": message.extra("reasoning_content") or message.extra("reasoning"),
+        "tool_calls": list(map(_as_function_call, calls)) if isinstance(calls, list) else calls,
     }
 
 
-def _call(call: ToolCall) -> Json:
-    return {"id": call.id, **base.function(call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))}
+def _as_function_call(call: Any) -> Any:
+    """A custom tool takes one text."""
+    custom = call.get("custom") if isinstance(call, dict) else None
+    if not isinstance(custom, dict):
+        return call
+    return call | base.function(custom.get("name"), arguments={"input": custom.get("input")})
+
+
+def _call(call: CallText) -> Json:
+    return {"id": call.id, **base.function(call.name, arguments=call.arguments)}

@@ -1,0 +1,198 @@
+"""Fuzzers for our own parsers. Each yields a check, which makes an input from a `random.Random` and asserts what must
+hold for it. The check returns whether the input was a good one."""
+
+import json
+import pickle
+import re
+import struct
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager, suppress
+
+import pydantic_core
+
+from localspec import InvalidInputError, ModelError
+from localspec.backend.header import read_header
+from localspec.chat.formats.markup import atoms
+from localspec.cli.conversation import Conversation
+from localspec.contracts.text import continuation
+from localspec.data.checks import checked_object
+from tests.cli.test_conversation import SAVED
+from tests.support.chats import chat_with, parsed
+from tests.support.replies import CALLS, TOOLS
+from tests.support.templates import templates
+from tests.support.tiny_models import EOS, TEMPLATE, write_model
+
+ODD = [
+    "1e999",
+    "NaN",
+    "9" * 5000,
+    "[" * 900,
+    "[" * 99 + "]" * 99,
+    '"\\ud800"',
+    "\0",
+    "\ufeff",
+    "null",
+    "{}",
+    "..",
+    "🦜",
+]
+ODD += [*"\"'\\{}[]()<>,:/|*?#^- \n"]
+
+
+def spoil(chance, text, pieces=()):
+    """With a few stretches replaced, and sometimes cut short."""
+    for _ in range(chance.randrange(4)):
+        at = chance.randint(0, len(text))
+        letter = chr(chance.randrange(0xD000))
+        text = (
+            text[:at]
+            + chance.choice(chance.choice([ODD, [letter, ""], pieces or ODD]))
+            + text[at + chance.randrange(10) :]
+        )
+    return text[: chance.randint(0, len(text))] if chance.random() < 0.1 else text
+
+
+@contextmanager
+def header(folder):
+    path = write_model(folder / "model.gguf", layers=1)
+    whole = path.read_bytes()
+    end = whole.rindex(b".weight") + 48
+    tokens = range(whole.index(b"<0x01>"), whole.index(b"<0xFF>"))
+    places = [at for at in range(end) if at not in tokens or at % 16 == 0]
+
+    def check(chance):
+        damaged = bytearray(whole[: end + 8])
+        for _ in range(chance.randint(1, 3)):
+            number = chance.choice([0, 1, 9, 255, 2**31 - 1, 2**32 - 1, 2**63, 2**64 - 1, chance.getrandbits(64)])
+            patch = struct.pack("<Q", number)[: chance.choice([1, 4, 8])]
+            at = chance.choice(places)
+            damaged[at : at + len(patch)] = patch
+        with path.open("r+b") as file:
+            file.write(damaged)
+        try:
+            read = read_header(path, skim=chance.random() < 0.3)
+            read.array("tokenizer.ggml.tokens")
+        except ModelError as error:
+            assert path.name in str(error)
+            return False
+        assert all(tensor.size <= len(whole) for tensor in read.tensors.values())
+        assert read.weight_bytes and read.quantization
+        return True
+
+    yield check
+
+
+def _expression(chance, rules, depth):
+    """As GBNF, and as a regular expression."""
+    kind = chance.choice(["text", "set", *["rule"] * bool(rules), *["sequence", "choice", "repetition"] * bool(depth)])
+    if kind == "text":
+        text = "".join(chance.choices('ab"\né', k=chance.randrange(3)))
+        return json.dumps(text), f"(?:{re.escape(text)})"
+    if kind == "set":
+        return chance.choice([("[ab]", "[ab]"), ("[^a]", "[^a]"), (".", "."), ("[\\n-a]", "[\n-a]")])
+    if kind == "rule":
+        return chance.choice(list(rules.items()))
+    if kind == "repetition":
+        grammar, pattern = _expression(chance, rules, depth - 1)
+        count = chance.choice(["*", "+", "?", "{2}", "{0,2}", "{1,}", "{0}"])
+        return grammar + count, f"(?:{pattern}{count})"
+    grammars, patterns = zip(*(_expression(chance, rules, depth - 1) for _ in range(chance.randint(1, 3))), strict=True)
+    return f"({(' | ' if kind == 'choice' else ' ').join(grammars)})", f"(?:{'|'[: kind == 'choice'].join(patterns)})"
+
+
+def _follow(chance, drafted, plain, tokens):
+    """Looks along any drafts leave one constraint just like another that never looks."""
+    for _ in range(8):
+        for look in chance.choices([drafted.allowed, drafted.allows, drafted.forced], k=3):
+            look(chance.choices(tokens, k=chance.randint(1, 4)))
+        masks = []
+        for constraint in drafted, plain:
+            with suppress(InvalidInputError):
+                masks.append(constraint.allowed(()).nonzero()[0].tolist())
+        if not masks:
+            return
+        assert masks[:1] == masks[1:]
+        token = chance.choice(masks[0])
+        if token == EOS:
+            return
+        drafted.commit(token)
+        plain.commit(token)
+
+
+@contextmanager
+def gbnf(folder):
+    """Python's regular expressions say what a grammar without recursion takes."""
+
+    def check(chance):
+        rules = {}
+        lines = []
+        for name in "a-rule", "aRule", "root":
+            grammar, pattern = _expression(chance, rules, 2)
+            lines.append(f"{name} ::= {grammar}")
+            rules[name] = pattern
+        grammar = "\n".join(lines)
+        if chance.random() < 0.4:
+            grammar = spoil(chance, grammar, ["root", "::=", "\nroot ::= "]) or "?"
+            try:
+                constraints = [chat.prepare(grammar=grammar).constraint for _ in range(2)]
+            except InvalidInputError as error:
+                assert "not valid GBNF" in str(error) or "cannot be followed" in str(error) or "limit" in str(error)
+                return False
+            _follow(chance, *constraints, [*continuation(chat.vocabulary, 'ab"\né'), EOS, 10**6])
+            return True
+        for _ in range(12):
+            text = "".join(chance.choices('aab"\né', k=chance.randrange(5)))
+            assert chat.allows(text, grammar=grammar) == bool(re.fullmatch(rules["root"], text, re.DOTALL)), (
+                grammar,
+                text,
+            )
+        return True
+
+    with chat_with(TEMPLATE, folder) as chat:
+        yield check
+
+
+@contextmanager
+def replies(folder):
+    """How a reply is cut changes nothing, and whatever is sent of a call can be parsed, stored and sent back."""
+
+    def check(chance):
+        name = chance.choice(list(CALLS))
+        start = chance.choice(["", "So. ", "<think>Hmm.</think>", "<think>Hmm. "])
+        reply = spoil(chance, start + CALLS[name] * chance.randint(1, 2), [*atoms(CALLS[name]), "<think>", "</think>"])
+        is_cut = chance.random() < 0.3
+        places = sorted(chance.randint(0, len(reply)) for _ in range(chance.randrange(40)))
+        pieces = [reply[first:last] for first, last in zip([0, *places], [*places, len(reply)], strict=True)]
+        parsers = [chats[name].prepare(tools=TOOLS).parser for _ in range(3)]
+        assert parsed(parsers[0], [reply], is_cut) == parsed(parsers[1], pieces, is_cut), (name, reply)
+        parts = parsers[2].feed(reply) + parsers[2].finish(is_cut=is_cut)
+        assert pickle.loads(pickle.dumps(parts)) == parts
+        sent = defaultdict(str)
+        for part in parts:
+            if piece := part.call_text:
+                sent[piece.id] += piece.arguments
+                assert isinstance(pydantic_core.from_json(sent[piece.id], allow_partial=True), dict)
+            assert not part.tool_call or checked_object("it", part.tool_call.arguments) == part.tool_call.arguments
+        return any(part.tool_call for part in parts)
+
+    with ExitStack() as stack:
+        chats = {name: stack.enter_context(chat_with(templates()[name], folder / name)) for name in CALLS}
+        yield check
+
+
+@contextmanager
+def saved_chats(folder):
+    def check(chance):
+        (folder / "chat.json").write_text(spoil(chance, SAVED), chance.choice(["utf-8", "utf-16"]))
+        try:
+            conversation = Conversation.load(folder / "chat.json")
+        except InvalidInputError:
+            return False
+        conversation.save(folder / "again.json")
+        assert Conversation.load(folder / "again.json").messages() == conversation.messages()
+        return True
+
+    yield check
+
+
+TARGETS = {target.__name__: target for target in (header, gbnf, replies, saved_chats)}
