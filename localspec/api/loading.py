@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from localspec.api import timing
-from localspec.api.drafts import Draft, head_draft, model_draft
+from localspec.api.drafts import Draft, head_draft, layers_of, model_draft, passes_its_trial, unless_it_fails
 from localspec.backend import devices, fit, trial
 from localspec.backend.context import Context
 from localspec.backend.header import Header, read_header
-from localspec.backend.heads import head_for
+from localspec.backend.heads import HeadSpec, read_draft
 from localspec.backend.model import Weights
-from localspec.backend.placement import Placement, layer_count
+from localspec.backend.placement import Placement
 from localspec.chat.prompter import Prompter
 from localspec.chat.template import CHATML, ChatTemplate
 from localspec.contracts.backend import Chunk
@@ -25,9 +25,7 @@ from localspec.drafters.bridge import BridgedDrafter
 from localspec.drafters.grammar import GrammarDrafter
 from localspec.drafters.lookup import LookupDrafter
 from localspec.engine.engine import Engine
-from localspec.errors import InvalidInputError, ModelError
-from localspec.hub.discover import name_of
-from localspec.hub.modelfile import modelfile_of
+from localspec.errors import InvalidInputError
 from localspec.hub.pair import ModelFiles, model_files
 from localspec.speculation.drafter import Drafter
 from localspec.speculation.planner import Planner
@@ -81,9 +79,11 @@ def _load(
     may_crash: bool,
 ) -> LoadedModel:
     header = read_header(models.target)
-    draft_header = read_header(models.draft) if models.draft else None
-    head = head_for(header, draft_header) if draft_header else None
-    plan = fit.plan(options, budget, header, None if head else draft_header)
+    wanted = None
+    with unless_it_fails(options):
+        wanted = read_draft(models.draft, header) if models.draft else None
+    plan = fit.plan(options, budget, header, wanted)
+    head = wanted if isinstance(wanted, HeadSpec) and plan.draft and passes_its_trial(wanted, options) else None
     _warn_of_an_unused_gpu(options, budget)
     threads = resources.enter_context(closing(devices.ThreadPool(options.threads or devices.default_threads())))
 
@@ -91,13 +91,14 @@ def _load(
         cache_type = options.cache_type if is_target else "f16"
         if not may_crash:
             trial.check(header, cache_type)
-        weights = resources.enter_context(closing(Weights(header, placement, with_mtp=bool(head))))
+        with_mtp = bool(head and head.is_in_the_target)
+        weights = resources.enter_context(closing(Weights(header, placement, with_mtp=with_mtp)))
         context = Context(weights, size, threads, options.sequences, cache_type, takes_drafts=is_target)
         return resources.enter_context(closing(context))
 
     target = load(header, plan.target, plan.context_size, is_target=True)
     weights = target.weights
-    modelfile = modelfile_of(options.model, models.target)
+    modelfile = models.modelfile
     template = _template(weights, template_source, options)
     tools_template = None if template_source else _tools_template(weights)
     prompter = Prompter(weights.vocabulary, template, target.context_size, tools_template, modelfile.system)
@@ -108,23 +109,20 @@ def _load(
     fallbacks = tuple(target.left_to_llama_cpp())
     rounding_caveat = _rounding_caveat(target)
     draft = None
-    try:
-        if head:
-            draft = head_draft(head, target, threads, options.sequences, resources)
-        elif draft_header and plan.draft:
-            draft = model_draft(load(draft_header, plan.draft, plan.draft_context_size, is_target=False), target)
-    except ModelError as error:
-        if options.draft != "auto":
-            raise
-        log.warning("The draft is left out. %s", error)
+    with unless_it_fails(options):
+        if plan.draft and head:
+            draft = head_draft(head, plan.draft, target, threads, options.sequences, resources)
+        elif plan.draft and isinstance(wanted, Header):
+            draft = model_draft(load(wanted, plan.draft, plan.draft_context_size, is_target=False), target)
     planner = Planner(target_costs, draft.costs if draft else None)
 
     def frozen_planner() -> Planner:
         draft_costs = draft.costs.frozen(draft.weight_bytes / header.weight_bytes + _DRAFT_OVERHEAD) if draft else None
         return Planner(target_costs.frozen(1), draft_costs)
 
+    draft_name = f"its own {head.kind} head" if head and head.is_in_the_target else models.draft_name
     info = ModelInfo(
-        name=modelfile.name or name_of(header.path),
+        name=models.name,
         path=header.path,
         draft_path=draft.weights.path if draft else None,
         lookup=options.lookup,
@@ -134,10 +132,11 @@ def _load(
         kernel=weights.placement.isa,
         fallbacks=fallbacks,
         rounding_caveat=rounding_caveat,
-        draft_name=draft.name if draft else None,
+        draft_name=draft_name if draft else None,
         is_bridged=bool(draft and isinstance(draft.drafter, BridgedDrafter)),
-        layers=_layers(weights),
-        draft_layers=_layers(draft.weights) if draft else {},
+        draft_head=draft.head_kind if draft else None,
+        layers=layers_of(weights),
+        draft_layers=draft.layers if draft else {},
         estimated_bytes={"RAM": plan.ram, **plan.vram},
         chat_format=prompter.summary,
     )
@@ -203,11 +202,6 @@ def _sampling_defaults(header: Header) -> dict[str, Any]:
     values = {name: header.metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING_KEYS.items()}
     # A file holds 0.7 as 0.699999988.
     return {name: round(value, 6) for name, value in values.items() if isinstance(value, int | float)}
-
-
-def _layers(weights: Weights) -> dict[str, int]:
-    on_cpu = layer_count(weights.header) - weights.placement.gpu_layers
-    return ({"CPU": on_cpu} if on_cpu else {}) | {device.name: count for device, count in weights.placement.offload}
 
 
 def _rounding_caveat(target: Context) -> str | None:

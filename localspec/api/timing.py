@@ -17,8 +17,8 @@ def model_costs(context: Context) -> costs.CostCurve:
     return costs.CostCurve(seconds, slopes, replays_from=replays_from, samples=not context.takes_drafts)
 
 
-def head_costs(placement: Placement, one_pass: Callable[[], object], undo: Callable[[], object]) -> costs.CostCurve:
-    return costs.CostCurve(_seconds(one_pass, undo), _slopes(placement), samples=True)
+def head_costs(placement: Placement, one_pass: Callable[[], object]) -> costs.CostCurve:
+    return costs.CostCurve(_seconds(one_pass, lambda: None), _slopes(placement), samples=True)
 
 
 def _seconds(one_pass: Callable[[], object], undo: Callable[[], object]) -> float:

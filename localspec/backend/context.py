@@ -223,7 +223,7 @@ class Context:
 
     def _results(self, chunks: Sequence[Chunk], padded_width: int) -> list[ChunkResult]:
         logits = self._logits.at(get_logits(self.handle))  # which waits for a GPU
-        hidden = self._taps.read(self._batch.length)
+        hidden = self._taps.read(self._batch)
         results = []
         for chunk in chunks:
             rows = chunk.rows + len(chunk.draft)

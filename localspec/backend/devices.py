@@ -112,14 +112,14 @@ def free_ram() -> tuple[int, int]:
     memory = psutil.virtual_memory()
     # macOS compresses other programs' memory and grows its swap on demand.
     free = memory.available
-    most = memory.total if psutil.MACOS else memory.available + psutil.swap_memory().free
+    with_swap = memory.total if psutil.MACOS else memory.available + psutil.swap_memory().free
     for limit, statistics, entry in _MEMORY_FILES:
         with suppress(OSError, ValueError, KeyError):  # no container limit
             used = dict(line.split() for line in (_CONTROL_GROUPS / statistics).read_text().splitlines())[entry]
             left = int((_CONTROL_GROUPS / limit).read_text()) - int(used)
             free = min(free, left)
-            most = min(most, left)
-    return free, most
+            with_swap = min(with_swap, left)
+    return free, with_swap
 
 
 def remove_blas() -> None:

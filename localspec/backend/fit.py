@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from localspec.backend import devices, rpc
 from localspec.backend.devices import Device
 from localspec.backend.header import Header
+from localspec.backend.heads import HeadSpec
 from localspec.backend.memory import Footprint, Need
 from localspec.backend.placement import Offload, Placement, layer_count, place
 from localspec.data.options import MAX_DEFAULT_CONTEXT, MIN_CONTEXT, LoadOptions
@@ -54,14 +55,14 @@ class Plan:
     vram: dict[str, int]  # by device name
 
 
-def plan(options: LoadOptions, budget: Budget, target: Header, draft: Header | None) -> Plan:
+def plan(options: LoadOptions, budget: Budget, target: Header, draft: Header | HeadSpec | None) -> Plan:
     """The plan may leave out a draft that was not named."""
     fitter = _Fitter(options, budget, target, draft)
     wanted = options.ctx_size or _trained_context(target, MAX_DEFAULT_CONTEXT)
     shortest = options.ctx_size or min(wanted, _MIN_DEFAULT_CONTEXT)
     chosen = fitter.longest(shortest, fitter.on_gpu_if_shorter(wanted), budget.ram)
     if not chosen and draft and options.draft == "auto":
-        log.warning("There is no room for the draft %s beside the model, so it is left out.", draft.path.name)
+        log.warning("There is no room for the draft %s beside the model, so it is left out.", _name_of(draft))
         return plan(options, budget, target, None)
     if not chosen and (chosen := fitter.longest(shortest, shortest, budget.ram_with_swap)):
         log.warning(
@@ -76,19 +77,28 @@ def plan(options: LoadOptions, budget: Budget, target: Header, draft: Header | N
     return chosen
 
 
-def _trained_context(header: Header, most: int) -> int:
-    return max(min(header.number("context_length") or most, most), MIN_CONTEXT)
+def _trained_context(header: Header, max_size: int) -> int:
+    return max(min(header.number("context_length") or max_size, max_size), MIN_CONTEXT)
+
+
+def _name_of(draft: Header | HeadSpec) -> str:
+    if isinstance(draft, Header):
+        return draft.path.name
+    return "head" if draft.is_in_the_target else draft.header.path.name
 
 
 class _Fitter:
-    def __init__(self, options: LoadOptions, budget: Budget, target: Header, draft: Header | None) -> None:
+    def __init__(self, options: LoadOptions, budget: Budget, target: Header, draft: Header | HeadSpec | None) -> None:
         self._options = options
         self._budget = budget
         self._target = target
         self._draft = draft
-        self._footprints = {
-            id(header): Footprint(header, takes_drafts=header is target) for header in (target, draft) if header
-        }
+        self._footprints = {id(target): Footprint(target)}
+        if isinstance(draft, HeadSpec):
+            footprint = Footprint(draft.header, takes_drafts=draft.is_in_the_target, head=draft)
+            self._footprints[id(draft.header)] = footprint
+        elif draft:
+            self._footprints[id(draft)] = Footprint(draft, takes_drafts=False)
         self._free = {device.name: device.free_bytes for device in budget.devices}
         is_kernel_named = options.kernel not in ("auto", "off")
         self.asked_layers = 0 if options.gpu_layers is None and is_kernel_named else options.gpu_layers
@@ -118,7 +128,7 @@ class _Fitter:
         if failed.ram <= ram:
             ways.append("fewer --gpu-layers" + " or --draft-gpu-layers" * bool(options.draft_gpu_layers))
         ways += ["a smaller quantization", "more machines (--rpc)"]
-        with_draft = f" and {self._draft.path.name}" if self._draft else ""
+        with_draft = f" and the draft {_name_of(self._draft)}" if self._draft else ""
         return ModelError(
             f"With a context of {context_size:,} tokens, {self._target.path.name}{with_draft} would need "
             f"{self._shortfall(failed, ram)}. Try {', or '.join(ways)}. "
@@ -140,7 +150,13 @@ class _Fitter:
         draft = None
         draft_size = 0
         ram = self._claim(self._target, target, context_size, vram)
-        if self._draft:
+        if isinstance(self._draft, HeadSpec):
+            draft = target
+            draft_size = context_size
+            if not self._draft.is_in_the_target:
+                draft = replace(target, offload=self._head_offload(self._draft.header, target, context_size, vram))
+                ram += self._claim(self._draft.header, draft, context_size, vram)
+        elif self._draft:
             draft_size = _trained_context(self._draft, context_size)
             asked = self._options.draft_gpu_layers
             asked = 0 if asked is None and self.asked_layers == 0 else asked
@@ -156,13 +172,19 @@ class _Fitter:
             ram += self._claim(self._draft, draft, draft_size, vram)
         return Plan(context_size, target, draft, draft_size, ram, vram)
 
+    def _head_offload(self, header: Header, target: Placement, context_size: int, taken: dict[str, int]) -> Offload:
+        """All of it goes to the device with the target's output, which it may borrow, or none of it does."""
+        offload = [(device, layer_count(header)) for device, _ in target.offload[-1:]]
+        asked = self._options.draft_gpu_layers
+        return offload if asked or (asked is None and self._fits(header, offload, context_size, taken)) else ()
+
     def _offload(
         self, header: Header, asked: int | None, context_size: int, among: Sequence[Device], taken: dict[str, int]
     ) -> Offload:
-        most = layer_count(header) if among else 0
+        max_layers = layer_count(header) if among else 0
         if asked is not None:
-            return self._spread(most if asked < 0 else min(asked, most), among)
-        choices = (self._spread(layers, among) for layers in range(most, 0, -1))
+            return self._spread(max_layers if asked < 0 else min(asked, max_layers), among)
+        choices = (self._spread(layers, among) for layers in range(max_layers, 0, -1))
         return next((offload for offload in choices if self._fits(header, offload, context_size, taken)), ())
 
     def _spread(self, layers: int, among: Sequence[Device]) -> Offload:

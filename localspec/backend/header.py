@@ -28,7 +28,13 @@ _MAX_EXPERTS = 1024
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _TYPE_NAMES = {int(kind): kind.name.lower() for kind in GGMLQuantizationType}
 _FILE_TYPES = {int(kind): kind.name.partition("_")[2] for kind in LlamaFileType if "_" in kind.name}
-_DRAFT_HEADS = ("eagle3", "dflash", "gemma4-assistant")
+_HEAD_KINDS = {"eagle3": "EAGLE-3", "dflash": "DFlash", "gemma4-assistant": "Gemma 4 assistant"}
+# By the tensor or the key that marks each.
+_DFLASH_VARIANTS = {
+    "markov_w1.weight": "DSpark",
+    "selector_hidden.weight": "DFlash2",
+    "lilicorr.hidden_size": "LiliCorr",
+}
 _LENGTH_AT = struct.Struct("<Q").unpack_from
 _FETCH_AGAIN = "Download it again."
 SPLIT_PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
@@ -81,6 +87,22 @@ class Header:
         """Without the blocks of an MTP head."""
         return self.number("block_count") - self.number("nextn_predict_layers")
 
+    @functools.cached_property
+    def head_kind(self) -> str | None:
+        """Of the draft head in the file, if there is one. A model may state that it has one, and lack the tensors."""
+        for mark, variant in _DFLASH_VARIANTS.items() if self.architecture == "dflash" else ():
+            if mark in self.tensors or mark in self.metadata:
+                return variant
+        has_mtp = self.number("nextn_predict_layers") and self._has_tensors(f"blk.{self.layers}.nextn.")
+        return _HEAD_KINDS.get(self.architecture, "MTP" if has_mtp else None)
+
+    @property
+    def is_only_a_head(self) -> bool:
+        return self.architecture in _HEAD_KINDS or (self.head_kind == "MTP" and not self._has_tensors("blk.0."))
+
+    def _has_tensors(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self.tensors)
+
     @property
     def vocabulary_size(self) -> int:
         tokens = self.metadata.get("tokenizer.ggml.tokens")
@@ -90,6 +112,11 @@ class Header:
         """One of the architecture's own settings, if it is a single whole number."""
         value = self.metadata.get(f"{self.architecture}.{key}")
         return value if isinstance(value, int) and value >= 0 else default
+
+    def numbers(self, key: str) -> list[int]:
+        """The same, if it is a list of them."""
+        values = self.array(f"{self.architecture}.{key}")
+        return values if all(isinstance(value, int) for value in values) else []
 
     def array_bytes(self, key: str) -> bytes:
         """As the file has it, which is far quicker to compare."""
@@ -123,7 +150,7 @@ def parts_of(path: Path) -> list[Path]:
     return [path.with_name(f"{path.name[: part.start()]}-{number:05}-of-{part[2]}{part[3]}") for number in numbers]
 
 
-def read_header(path: Path, *, skim: bool = False) -> Header:
+def read_header(path: Path, *, skim: bool = False, may_be_a_head: bool = False) -> Header:
     """The header of a text generator's file, all parts of which are whole.
 
     `skim` jumps over the vocabulary, which is far quicker and can miss damage inside it.
@@ -138,6 +165,8 @@ def read_header(path: Path, *, skim: bool = False) -> Header:
         except BadFileError as error:
             error.problem = f"of its part {other.name}, {error.problem}"
             raise
+    if header.is_only_a_head and not may_be_a_head:
+        raise head_alone(header)
     _check_is_text_generator(header)
     _check_sizes(header)
     return header
@@ -246,10 +275,10 @@ class _Parser:
         self._at += struct.calcsize(code)
         return value
 
-    def _count(self, most: int, code: str = "Q") -> int:
+    def _count(self, max_count: int, code: str = "Q") -> int:
         count: int = self._scalar(code)
-        if count > most:
-            raise self._damaged(f"its header has a count of {count:,} where the limit is {most:,}")
+        if count > max_count:
+            raise self._damaged(f"its header has a count of {count:,} where the limit is {max_count:,}")
         return count
 
     def _string(self) -> str:
@@ -271,20 +300,22 @@ def not_a_text_generator(path: Path, kind: str) -> ModelError:
     )
 
 
+def head_alone(header: Header) -> BadFileError:
+    problem = f"is a draft head ({header.head_kind}), which cannot run without its model"
+    return _bad_file(header.path, problem, "Name that model, and give this file to --draft.")
+
+
 def _check_is_text_generator(header: Header) -> None:
     metadata = header.metadata
     architecture = metadata.get("general.architecture")
+    is_non_causal = metadata.get(f"{architecture}.attention.causal") is False
     kind = None
     if architecture == "clip" or metadata.get("general.type") == "mmproj":
         kind = "an image or audio projector (mmproj)"
     elif metadata.get("general.type") in ("adapter", "imatrix"):
         kind = f"an {metadata['general.type']} file"
-    elif metadata.get(f"{architecture}.attention.causal") is False or metadata.get(f"{architecture}.pooling_type"):
+    elif (is_non_causal and architecture != "dflash") or metadata.get(f"{architecture}.pooling_type"):
         kind = "an embedding or other non-causal model"
-    elif architecture in _DRAFT_HEADS or (
-        header.number("nextn_predict_layers") and not any(name.startswith("blk.0.") for name in header.tensors)
-    ):
-        kind = "a draft head, which cannot run without its model's hidden states"
     elif not architecture or metadata.get("tokenizer.ggml.model") in (None, "none", "no_vocab"):
         kind = "a file with no tokenizer"
     elif not header.weight_bytes:

@@ -43,7 +43,8 @@ class Weights:
         if not self.handle:
             self.close()
             raise self._load_error(logged_errors())
-        if llama.llama_model_is_diffusion(self.handle) or llama.llama_model_has_encoder(self.handle):
+        has_encoder = llama.llama_model_has_encoder(self.handle) and not header.is_only_a_head
+        if has_encoder or llama.llama_model_is_diffusion(self.handle):
             self.close()
             raise not_a_text_generator(self.path, "a diffusion or encoder model")
         self.vocabulary = Vocabulary(llama.llama_model_get_vocab(self.handle))

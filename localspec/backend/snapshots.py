@@ -2,14 +2,10 @@
 
 import sys
 
+from localspec.backend.architectures import WITH_ROLLBACK
 from localspec.backend.header import Header
 from localspec.backend.placement import Placement
 
-# `llm_arch_supports_rs_rollback`. Others rewind by checkpoints alone.
-_WITH_ROLLBACK = (
-    *("bailingmoe3", "clover_moe", "deepseek4", "deepseek41", "glm5-next", "inkling2", "inkling2_loop", "kimi-k3"),
-    *("kimi-k31", "lfm2", "lfm2moe", "lfm3", "nemotron_h", "nemotron_h_moe", "qwen35", "qwen35moe", "qwen4exp"),
-)
 # Those whose delta rule our kernels take, and whose snapshots are then only a log (kernels/src/states.h).
 _LOGGED = ("qwen35", "qwen35moe")
 _MIN_SNAPSHOTS = 2
@@ -19,7 +15,7 @@ _FLOAT = 4
 
 
 def snapshot_count(header: Header, placement: Placement, sequences: int) -> int:
-    if header.architecture not in _WITH_ROLLBACK:
+    if header.architecture not in WITH_ROLLBACK:
         return 0
     if _are_logged(header, placement):
         return _MAX_SNAPSHOTS

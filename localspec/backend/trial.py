@@ -10,12 +10,14 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from localspec.backend import devices
 from localspec.backend.context import Context
+from localspec.backend.head_opening import open_head, rehearsal
 from localspec.backend.header import Header, parts_of, read_header
+from localspec.backend.heads import HeadSpec, read_draft
 from localspec.backend.model import Weights
 from localspec.backend.native import llama
 from localspec.backend.placement import Placement
@@ -30,7 +32,7 @@ _USUAL_CACHE = "f16"
 _MIN_SECONDS = 40
 _MIN_BYTES_A_SECOND = 20 * 10**6  # a slow disk's
 _SIGNALS_FROM_OUTSIDE = (9, 15)  # SIGKILL and SIGTERM
-_CHILD = "import sys; sys.path[:] = sys.argv[3:]; from localspec.backend.trial import _run; _run(*sys.argv[1:3])"
+_CHILD = "import sys; sys.path[:] = sys.argv[4:]; from localspec.backend.trial import _run; _run(*sys.argv[1:4])"
 _BEGUN = "begun\n"
 _PASSED = "passed\n"
 _CHILD_SETTINGS = {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
@@ -44,26 +46,49 @@ _SAMPLE = "".join(map(chr, [*range(0x801), *range(0x1000, 0x110000, 0x1000)]))
 
 def check(header: Header, cache_type: str = _USUAL_CACHE) -> None:
     """Raises a `ModelError` unless the file loads and runs with that type of KV cache."""
-    mark = _mark(header.path, cache_type)
-    if os.path.exists(mark):  # noqa: PTH110 - Path.exists can raise
+    _check(header, cache_type)
+
+
+def head_failure(head: HeadSpec, cache_type: str) -> ModelError | None:
+    """Why the head does not run beside its target. The target's own failure is raised."""
+    try:
+        _check(head.target, cache_type, head.header.path)
+    except ModelError as error:
+        check(head.target, cache_type)
+        return head.refusal(str(error))
+    return None
+
+
+def _check(header: Header, cache_type: str, head: Path | None = None) -> None:
+    marks = [_mark(header.path, cache_type), *([_mark(header.path, cache_type, head)] if head else [])]
+    if os.path.exists(marks[-1]):  # noqa: PTH110 - Path.exists can raise
         return
-    child = _try(header, cache_type)
+    child = _try(header, cache_type, head)
     if not child:
         return
     _, has_begun, outcome = child.stdout.decode(errors="replace").partition(_BEGUN)
     if outcome == _PASSED:
         with suppress(OSError):  # without the mark, it is only tried again
-            mark.parent.mkdir(parents=True, exist_ok=True)
-            mark.touch()
+            for mark in marks:
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
     elif outcome:
         raise ModelError(outcome)
     elif has_begun:
-        raise _crash(header, cache_type, child)
+        raise _crash(header, cache_type, child, head)
 
 
-def _try(header: Header, cache_type: str) -> "subprocess.CompletedProcess[bytes] | None":
+def _try(header: Header, cache_type: str, head: Path | None) -> "subprocess.CompletedProcess[bytes] | None":
     """None if there is no verdict, which must not keep the user from a file that may be sound."""
-    command = [sys.executable, "-c", _CHILD, os.fspath(header.path), cache_type, *map(str, sys.path)]
+    command = [
+        sys.executable,
+        "-c",
+        _CHILD,
+        os.fspath(header.path),
+        cache_type,
+        os.fspath(head or ""),
+        *map(str, sys.path),
+    ]
     seconds = _MIN_SECONDS + header.weight_bytes / _MIN_BYTES_A_SECOND
     try:
         child = subprocess.run(
@@ -77,13 +102,17 @@ def _try(header: Header, cache_type: str) -> "subprocess.CompletedProcess[bytes]
     return child
 
 
-def _crash(header: Header, cache_type: str, child: "subprocess.CompletedProcess[bytes]") -> ModelError:
+def _crash(
+    header: Header, cache_type: str, child: "subprocess.CompletedProcess[bytes]", head: Path | None
+) -> ModelError:
     if -child.returncode in _SIGNALS_FROM_OUTSIDE:
         return ModelError(
             f"The trial load of {header.path} was killed (signal {-child.returncode}), as it is when the system runs "
             "out of memory. Free some and try again, or use a smaller model."
         )
     why = _last_complaint(child.stderr.decode(errors="replace")) or f"exit code {child.returncode}"
+    if head:
+        return ModelError(f"it crashes llama.cpp ({why})")
     if cache_type != _USUAL_CACHE:
         check(header)
         return ModelError(
@@ -94,13 +123,14 @@ def _crash(header: Header, cache_type: str, child: "subprocess.CompletedProcess[
     return ModelError(f"{header.path} is damaged: it crashes llama.cpp ({why}). Download it again.")
 
 
-def _mark(path: Path, cache_type: str) -> Path:
+def _mark(path: Path, cache_type: str, head: Path | None = None) -> Path:
     with suppress(OSError):
-        states = [(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(Path.stat, parts_of(path))]
+        parts = [*parts_of(path), *(parts_of(head) if head else [])]
+        states = [(state.st_size, state.st_mtime_ns, state.st_ctime_ns) for state in map(Path.stat, parts)]
         settings = () if cache_type == _USUAL_CACHE else (cache_type,)
         identity = repr((_VERSION, llama.__version__, os.path.realpath(path), states, *settings))
         return files.home() / "tried" / hashlib.sha256(identity.encode()).hexdigest()[:32]
-    raise ModelError(f"{path} went away while it was being read. Check the path.")
+    raise ModelError(f"{head or path} went away while it was being read. Check the path.")
 
 
 def _last_complaint(errors: str) -> str:
@@ -109,20 +139,29 @@ def _last_complaint(errors: str) -> str:
     return line.split(": ", 1)[-1].strip()[:200]
 
 
-def _run(name: str, cache_type: str) -> None:
+def _run(name: str, cache_type: str, head_name: str = "") -> None:
     header = read_header(Path(name))
-    _limit_memory(header.weight_bytes + _SPARE_BYTES)
+    draft = read_draft(Path(head_name), header) if head_name else None
+    spec = draft if isinstance(draft, HeadSpec) else None
+    with_mtp = bool(spec and spec.is_in_the_target)
+    _limit_memory(header.weight_bytes + (spec.header.weight_bytes if spec else 0) + _SPARE_BYTES)
     _say(_BEGUN)
     try:
         with (
             closing(devices.ThreadPool(min(devices.default_threads(), _MAX_THREADS))) as threads,
-            closing(Weights(header, Placement(), in_place=True)) as weights,
+            closing(Weights(header, Placement(), in_place=True, with_mtp=with_mtp)) as weights,
             closing(Context(weights, _CONTEXT, threads, cache_type=cache_type, takes_drafts=False)) as context,
+            ExitStack() as resources,
         ):
             vocabulary = weights.vocabulary
             if not all(0 <= token < vocabulary.size for token in vocabulary.tokenize(_SAMPLE)):
                 raise ModelError(f"{name} is damaged: its tokenizer gives tokens that it lacks. Download it again.")
             context.forward([Chunk(0, [0, vocabulary.size - 1], 1)])
+            if spec:
+                context.rewind(0, ())
+                head = open_head(spec, Placement(), context, threads, 1, resources, in_place=True)
+                with rehearsal(spec, context) as hidden:
+                    head.rehearse(hidden)
     except LocalspecError as error:
         _say(str(error))
     else:
@@ -133,9 +172,9 @@ def _limit_memory(size: int) -> None:
     if sys.platform != "win32":
         import resource
 
-        for kind, most in (resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, size):
+        for kind, limit in (resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, size):
             with suppress(ValueError, OSError):  # the limit is lower already
-                resource.setrlimit(kind, (most, most))
+                resource.setrlimit(kind, (limit, limit))
 
 
 def _say(text: str) -> None:

@@ -30,6 +30,7 @@ def doctor(as_json: bool, **values: Any) -> None:
         "model": str(info.path),
         "draft": info.draft_path and str(info.draft_path),
         "chat_format": info.chat_format,
+        "draft_head": info.draft_head,
         "cpu": devices.cpu_name(),
         "threads": info.threads,
         "gpu": info.gpu,
@@ -54,11 +55,12 @@ def _as_text(report: dict[str, Any]) -> str:
         return ", ".join(f"{text(count)} on {place}".replace("on RAM", "of RAM") for place, count in counts.items())
 
     devices = [f"{at['name']} ({at['description']}, {size_text(at['free_bytes'])} free)" for at in report["devices"]]
+    head = report["draft_head"]
     active = report["kernel"]
     caveat = report["rounding_caveat"]
     rows = {
         "Model": report["model"],
-        "Draft": report["draft"] or "none",
+        "Draft": f"the {head} head in {report['draft']}" if head else report["draft"] or "none",
         "Chat format": report["chat_format"],
         "CPU": f"{report['cpu']}, {report['threads']} threads, {size_text(report['free_ram_bytes'])} of RAM free",
         "GPU": ", ".join(devices) or report["unused_gpu"] or "none found",

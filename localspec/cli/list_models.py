@@ -11,6 +11,7 @@ from localspec.errors import BadFileError
 from localspec.system.files import size_text
 
 if TYPE_CHECKING:
+    from localspec.hub.catalog import Entry
     from localspec.hub.discover import Found
 
 
@@ -26,20 +27,17 @@ def list_models(of_catalog: bool, as_json: bool) -> None:
     from localspec.hub.discover import discover
 
     if of_catalog:
-        keys = "name", "megabytes", "quantization", "draft", "was_run"
+        keys = "name", "megabytes", "quantization", "draft", "was_run", "head", "own_head"
         records = [{key: getattr(entry, key) for key in keys} for entry in catalog.entries()]
         headings = ["NAME", "SIZE", "QUANT", "DRAFT", "RUN BY THIS PROJECT"]
         rows = [
-            [e.name, size_text(e.megabytes * 10**6), e.quantization, e.draft or "", "yes" if e.was_run else "no"]
+            [e.name, size_text(e.megabytes * 10**6), e.quantization, _draft_of(e), "yes" if e.was_run else "no"]
             for e in catalog.entries()
         ]
     else:
         records = [_record(model) for model in discover()]
         headings = ["NAME", "SIZE", "QUANT", "ORIGIN", ""]
-        rows = [
-            [r["name"], size_text(r["bytes"]), r["quantization"] or "", r["origin"], _unusable(r["problem"])]
-            for r in records
-        ]
+        rows = [[r["name"], size_text(r["bytes"]), r["quantization"] or "", r["origin"], _remark(r)] for r in records]
     if as_json:
         click.echo(json.dumps(records))
     elif rows:
@@ -49,21 +47,33 @@ def list_models(of_catalog: bool, as_json: bool) -> None:
 
 
 def _record(model: "Found") -> dict[str, Any]:
-    from localspec.backend.header import parts_of, read_header
+    from localspec.backend.header import head_alone, parts_of, read_header
 
     size = 0
-    quantization = None
-    problem = None
     for part in parts_of(model.path):
         with suppress(OSError):
             size += part.stat().st_size
+    record = {"name": model.name, "path": str(model.path), "bytes": size, "quantization": None, "origin": model.origin}
+    record |= {"problem": None, "head": None, "own_head": None}
     try:
-        quantization = read_header(model.path, skim=True).quantization
+        header = read_header(model.path, skim=True, may_be_a_head=True)
     except BadFileError as error:
-        problem = error.problem
-    fields = {"bytes": size, "quantization": quantization, "origin": model.origin, "problem": problem}
-    return {"name": model.name, "path": str(model.path), **fields}
+        return record | {"problem": error.problem}
+    record["quantization"] = header.quantization
+    if header.is_only_a_head:
+        return record | {"problem": head_alone(header).problem, "head": header.head_kind}
+    return record | {"own_head": header.head_kind}
 
 
-def _unusable(problem: str | None) -> str:
-    return f"unusable: {problem}" if problem else ""
+def _remark(record: dict[str, Any]) -> str:
+    if record["head"]:
+        return f"a draft head ({record['head']})"
+    if record["own_head"]:
+        return f"with its own {record['own_head']} head"
+    return f"unusable: {record['problem']}" if record["problem"] else ""
+
+
+def _draft_of(entry: "Entry") -> str:
+    if entry.head:
+        return f"is a head ({entry.head})"
+    return f"its own {entry.own_head} head" if entry.own_head else entry.draft or ""

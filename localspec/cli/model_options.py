@@ -90,7 +90,10 @@ def announce(info: ModelInfo, settings: Settings) -> None:
 
 def describe(info: ModelInfo, settings: Settings) -> str:
     """The start-up line: what runs where, and whether the text is sure to be plain decoding's."""
-    drafters = [f"{info.draft_name}{' (bridged through text)' * info.is_bridged}"] if info.draft_name else []
+    note = " (bridged through text)" * info.is_bridged
+    if info.draft_head and info.draft_path != info.path:
+        note = f" ({info.draft_head} head)"
+    drafters = [f"{info.draft_name}{note}"] if info.draft_name else []
     drafters += ["lookup"] if info.lookup else []
     drafting = f"drafts from {' and '.join(drafters)}" if drafters and settings.draft_tokens != 0 else "no drafting"
     total = sum(info.layers.values())

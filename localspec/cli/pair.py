@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 def pair(named_draft: str | None, as_json: bool, **values: Any) -> None:
     """Rank the drafts for a model, or measure one.
 
-    With MODEL alone, this ranks the models on disk and in the catalog as its drafts. With DRAFT, it measures how much
-    faster that one makes it on this machine, and --draft auto goes by the result from then on.
+    With MODEL alone, this ranks the models and heads on disk and in the catalog as its drafts. With DRAFT, it measures
+    how much faster that one makes it on this machine, and --draft auto goes by the result from then on.
     """
     options, settings = split_options(values)
     if (draft := named_draft or options.draft) in ("auto", "none"):
@@ -36,12 +36,14 @@ def pair(named_draft: str | None, as_json: bool, **values: Any) -> None:
 
 def _rank(options: LoadOptions, as_json: bool) -> None:
     from localspec.backend.header import read_header
+    from localspec.hub.discover import Scan
     from localspec.hub.names import resolve
     from localspec.hub.pair import candidates
 
-    ranked = candidates(read_header(resolve(options.model)))
+    scan = Scan()
+    ranked = candidates(read_header(resolve(options.model, scan)), scan)
     if as_json:
-        keys = "name", "path", "share", "speed_up", "why_unfit"
+        keys = "name", "path", "share", "speed_up", "why_unfit", "head"
         click.echo(json.dumps([{key: getattr(candidate, key) for key in keys} for candidate in ranked], default=str))
         return
     rows = [
@@ -57,9 +59,10 @@ def _rank(options: LoadOptions, as_json: bool) -> None:
 def _verdict(candidate: "Candidate") -> str:
     if candidate.why_unfit:
         return f"unfit: {candidate.why_unfit}"
+    kind = f"{'its own ' * candidate.is_own}{candidate.head} head, " if candidate.head else ""
     if candidate.speed_up:
-        return f"fit: measured at {candidate.speed_up:.2f}x lookup alone"
-    return "fit: the catalog's draft for it" if candidate.is_catalogs else "fit: not measured yet"
+        return f"fit: {kind}measured at {candidate.speed_up:.2f}x lookup alone"
+    return f"fit: {kind}the catalog's draft for it" if candidate.is_catalogs else f"fit: {kind}not measured yet"
 
 
 def _measure(options: LoadOptions, settings: Settings, as_json: bool) -> None:
@@ -82,7 +85,8 @@ def _measure(options: LoadOptions, settings: Settings, as_json: bool) -> None:
         ]
         print_table(["", "TOKENS/S", "SPEED-UP"], rows)
         verdict = "useful, so --draft auto may take it" if result.is_useful else "not useful, so --draft auto skips it"
-        click.echo(f"The model accepts {result.acceptance:.0%} of the draft's guesses.")
+        click.echo(f"The model accepts {result.acceptance:.0%} of the first draft tokens.")
         click.echo(f"Verdict: {verdict} ({result.speed_up_over_lookup:.2f}x lookup alone).")
     assert info.draft_path
-    measurements.record(read_header(info.path), read_header(info.draft_path), result.speed_up_over_lookup)
+    draft = read_header(info.draft_path, may_be_a_head=True)
+    measurements.record(read_header(info.path), draft, result.speed_up_over_lookup)

@@ -3,7 +3,6 @@
 import click
 
 from localspec.cli.completion import model_names
-from localspec.data.options import LoadOptions
 from localspec.system.terminal import printable
 
 
@@ -12,11 +11,12 @@ from localspec.system.terminal import printable
 def pull(name: str) -> None:
     """Download a model, and print its path.
 
-    NAME is org/repo[:QUANT], a hub URL, or a name from `list --catalog`, which brings its draft too.
+    NAME is org/repo[:QUANT], a hub URL, or a name from `list --catalog`. Its draft comes too: the catalog's, or a head
+    in the same repository.
     """
-    from localspec.hub.pair import model_files
+    from localspec.hub.pair import pulled_files
 
-    for path in filter(None, model_files(LoadOptions(model=name))):
+    for path in pulled_files(name):
         click.echo(printable(str(path)))
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 Logits = NDArray[np.float32]
 HiddenStates = NDArray[np.float32]
 ROOT = -1  # the parent of the draft tokens that follow the committed ones
+FINAL_STATE = -1  # as a layer to tap: the state that an MTP head takes, which is mostly the output matrix's input
 
 
 class Chunk(NamedTuple):
@@ -60,7 +61,7 @@ class Backend(KvCache, Protocol):
     snapshots: int
 
     def tap(self, layers: Sequence[int]) -> None:
-        """From now on, `forward` also gives the inputs of these layers. The one past the last is the final state."""
+        """From now on, `forward` also gives the inputs of these layers."""
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         """One pass over the weights."""

@@ -113,6 +113,7 @@ class ModelInfo:
     draft_layers: Mapping[str, int] = field(default_factory=dict)
     estimated_bytes: Mapping[str, int] = field(default_factory=dict)  # by device name, or "RAM"
     chat_format: str = ""  # how its thinking and calls are read, in words
+    draft_head: str | None = None  # its kind, such as "MTP", if the draft is a head
 
     @property
     def identical_to_plain(self) -> bool:

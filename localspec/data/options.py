@@ -48,7 +48,7 @@ class LoadOptions(Declared):
     draft: PathOrName | None = option(
         "auto",
         UNCHECKED,
-        "The draft model. auto (default) takes the catalog's, or the best on disk.",
+        "The draft model or head. auto (default) takes the model's own head, the catalog's, or the best on disk.",
         "auto|none|MODEL",
         has_variable=True,
     )

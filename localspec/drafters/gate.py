@@ -20,8 +20,11 @@ class Gate:
         self._missed_seconds = 0.0
         self._first_remaining = 0
 
-    def admit(self, tip: Tip, uncached: int, sharers: int) -> bool:
-        """Decides on a pass that first prefills `uncached` tokens, and that `sharers` tips may share."""
+    def admit(self, tip: Tip, uncached: int, sharers: int, passes: float = 1) -> bool:
+        """Decides on a pass that first prefills `uncached` tokens, and that `sharers` tips may share.
+
+        A token may take more `passes` than one, or a share of one.
+        """
         request = tip.request
         planner = request.planner
         rival_probability = planner.acceptance(tip.rival) if tip.rival else 0
@@ -29,7 +32,7 @@ class Gate:
             return rival_probability < _SURE_ENOUGH
         assert planner.model
         context = len(request.tokens)
-        pass_seconds = planner.model.seconds(sharers, context) / sharers
+        pass_seconds = passes * planner.model.seconds(sharers, context) / sharers
         saving = planner.model_saving(tip.path_probability, tip.width, context, rival_probability) - pass_seconds
         prefill_seconds = 0.0
         if uncached > 1:

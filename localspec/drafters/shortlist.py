@@ -8,10 +8,9 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from localspec.contracts.backend import Logits
-from localspec.contracts.head import SHORTLIST_GROUP
+from localspec.contracts.head import SHORTLIST_GROUP, Groups
 
 _COMMON_IDS = 32768
 # With fewer ids than this, a shortlist would save too little.
@@ -20,6 +19,7 @@ _NEAR_GAP = 4
 _MAX_NEAR_TOKENS = 64
 _CONFIDENCE_STEPS = (0.02, 0.05, 0.1, 0.2, 0.4, 0.7)
 _MEMORY = 0.98
+_RECENT = 0.95
 # Until there are outcomes, a head that is unsure among the shortlist is taken to want another token.
 _PRIOR_WEIGHT = 2
 _PRIOR_MISS_RATES = (0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0)
@@ -31,7 +31,8 @@ class Shortlist:
     def __init__(self, vocabulary_size: int, tokens: Iterable[int]) -> None:
         self._vocabulary_size = vocabulary_size
         self._listed = set(range(_COMMON_IDS // SHORTLIST_GROUP))
-        self._groups: NDArray[np.int32] | None = None
+        self._groups: Groups | None = None
+        self.miss_rate = 0.0  # of the latest tokens, as they came
         self.add(tokens)
 
     def __contains__(self, token: int) -> bool:
@@ -42,24 +43,28 @@ class Shortlist:
             self._listed |= new
             self._groups = None
 
-    def add_near_choices(self, logits: Logits, chosen: int) -> None:
-        (near,) = (logits[_COMMON_IDS:] >= logits.item(chosen) - _NEAR_GAP).nonzero()
+    def learn(self, tokens: Sequence[int], logits: Logits) -> None:
+        """From a step's tokens, and the target's logits for the last of them."""
+        for token in tokens:
+            self.miss_rate = self.miss_rate * _RECENT + (token not in self) * (1 - _RECENT)
+        self.add(tokens)
+        (near,) = (logits[_COMMON_IDS:] >= logits.item(tokens[-1]) - _NEAR_GAP).nonzero()
         if 0 < len(near) <= _MAX_NEAR_TOKENS:
             self.add((near + _COMMON_IDS).tolist())
 
     @property
-    def groups(self) -> NDArray[np.int32]:
+    def groups(self) -> Groups:
         if self._groups is None:
             self._groups = np.sort(np.fromiter(self._listed, np.int32))
         return self._groups
 
 
-def union(shortlists: Sequence[Shortlist]) -> NDArray[np.int32]:
-    return (
-        shortlists[0].groups
-        if len(shortlists) == 1
-        else np.unique(np.concatenate([each.groups for each in shortlists]))
-    )
+def union(shortlists: Sequence[Shortlist | None]) -> Groups | None:
+    """For a pass that several requests share. One without a shortlist needs every token."""
+    groups = [each.groups for each in shortlists if each]
+    if len(groups) < len(shortlists):
+        return None
+    return groups[0] if len(groups) == 1 else np.unique(np.concatenate(groups))
 
 
 class MissRates:

@@ -22,7 +22,9 @@ class Entry:
     aliases: Sequence[str] = ()
     draft: str | None = None
     was_run: bool = False
-    # Only for drafts.
+    own_head: str | None = None  # the kind of the head in a model's file
+    head: str | None = None  # the kind, if the file is only a head
+    # Only for draft models.
     architecture: str = ""
     vocabulary: int = 0
 
@@ -47,7 +49,7 @@ def entries() -> list[Entry]:
 
 
 def drafts() -> list[Entry]:
-    return [entry for entry in entries() if entry.vocabulary]
+    return [entry for entry in entries() if entry.vocabulary or entry.head]
 
 
 def find(name: str) -> Entry | None:

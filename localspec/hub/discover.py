@@ -1,10 +1,11 @@
 """Finds the GGUF files on this machine, where other programs keep them too. No model file is opened."""
 
+import functools
 import json
 import os
 import sys
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -39,24 +40,57 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+class Scan:
+    """What one command finds on disk. A folder is read when it is first needed, and not again."""
+
+    def __init__(self) -> None:
+        self._stored: list[Found] | None = None
+
+    def models(self) -> list[Found]:
+        if self._stored is None:
+            self._stored = list(_store())
+        return _named_apart([*self._local, *self._stored, *self._in_hub_caches, *self.ollama_models, *self._in_apps])
+
+    def note_download(self) -> None:
+        self._stored = None
+
+    def name_of(self, path: Path) -> str:
+        """For display. Ollama's files are named by their hashes."""
+        if path.name.startswith("sha256-"):
+            return next((model.name for model in self.ollama_models if model.path == path), path.name)
+        return path.name.removesuffix(".gguf")
+
+    @functools.cached_property
+    def ollama_models(self) -> list[Found]:
+        return list(_ollama())
+
+    @functools.cached_property
+    def _local(self) -> list[Found]:
+        return list(_loose(Path("models"), "./models"))
+
+    @functools.cached_property
+    def _in_hub_caches(self) -> list[Found]:
+        return list(_hub_caches())
+
+    @functools.cached_property
+    def _in_apps(self) -> list[Found]:
+        return [*_lm_studio(), *_llama_cpp()]
+
+
 def discover() -> list[Found]:
-    """Each name is unique. Where two models would share one, the later gets its origin, or else its path."""
-    sources = _loose(Path("models"), "./models"), _store(), _hub_caches(), ollama_models(), _lm_studio(), _llama_cpp()
+    return Scan().models()
+
+
+def _named_apart(models: Iterable[Found]) -> list[Found]:
+    """Where two models would share a name, the later gets its origin, or else its path."""
     found: dict[str, Found] = {}
-    for model in (model for source in sources for model in source):
+    for model in models:
         names = model.name, f"{model.origin.lower().replace(' ', '-').lstrip('./')}:{model.name}", str(model.path)
         earlier = found.get(folded(model.name))
         if not earlier or os.path.realpath(earlier.path) != os.path.realpath(model.path):
             name = next((name for name in names if folded(name) not in found), str(model.path))
             found[folded(name)] = model._replace(name=name)
     return list(found.values())
-
-
-def name_of(path: Path) -> str:
-    """For display. Ollama's files are named by their hashes."""
-    if path.name.startswith("sha256-"):
-        return next((model.name for model in ollama_models() if model.path == path), path.name)
-    return path.name.removesuffix(".gguf")
 
 
 def _store() -> Iterator[Found]:
@@ -86,7 +120,7 @@ def _hub_caches() -> Iterator[Found]:
                         yield _in_repository(path, folder.name.removeprefix("models--").replace("--", "/", 1), origin)
 
 
-def ollama_models() -> Iterator[Found]:
+def _ollama() -> Iterator[Found]:
     own = Path.home() / ".ollama/models"
     for root in dict.fromkeys([_setting("OLLAMA_MODELS", own), own, _OLLAMA_SERVICE]):
         for manifest in _files(root / "manifests"):

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from localspec.data.options import PathOrName
-from localspec.hub.discover import ollama_layers, ollama_models, small_text
+from localspec.hub.discover import Scan, ollama_layers, small_text
 from localspec.hub.names import find
 
 _SAME_NAMES = (
@@ -30,11 +30,11 @@ class Modelfile(NamedTuple):
     options: Mapping[str, Any] = {}
 
 
-def modelfile_of(typed: PathOrName | None, path: Path) -> Modelfile:
+def modelfile_of(typed: PathOrName | None, path: Path, scan: Scan) -> Modelfile:
     """Several of Ollama's models can share one file, so only a name leads to a Modelfile."""
     if typed is None or not path.name.startswith("sha256-"):
         return Modelfile()
-    models = [model for model in ollama_models() if model.path == path]
+    models = [model for model in scan.ollama_models if model.path == path]
     # A name that another program's model has too is listed with its origin.
     found = find(os.fspath(typed), models) or find(os.fspath(typed).removeprefix("ollama:"), models)
     if not found or not found.manifest:

@@ -9,29 +9,34 @@ from localspec.data.options import PathOrName
 from localspec.errors import ModelError
 from localspec.hub import catalog, reference
 from localspec.hub.client import RefusedError
-from localspec.hub.discover import Found, discover, folded
+from localspec.hub.discover import Found, Scan, folded
 from localspec.hub.pull import pull, pull_reference
 from localspec.system import files
 
 _MAX_COMPARED_LENGTH = 200
 
 
-def resolve(name: PathOrName | None) -> Path:
-    """A path, or a name that `list` shows. Failing those, a catalog name or a repository, which is downloaded."""
+def resolve(name: PathOrName | None, scan: Scan | None = None, *, with_head: bool = False) -> Path:
+    """A path, or a name that `list` shows. Failing those, a catalog name or a repository, which is downloaded.
+
+    `with_head` also downloads a draft head that lies beside the model in its repository.
+    """
     typed = catalog.DEFAULT_MODEL if name is None else os.fspath(name)
     path = files.expand(typed)
     if os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long
         return path
-    models = discover()
+    scan = scan or Scan()
+    models = scan.models()
     if found := find(typed, models):
         return found.path
+    scan.note_download()
     if entry := catalog.find(typed):
         return pull(entry)
     if typed and os.path.isdir(path):  # noqa: PTH112
         raise ModelError(f"{path} is a folder. Name a .gguf file.")
     if wanted := reference.parse(typed):
         try:
-            return pull_reference(wanted)
+            return pull_reference(wanted, with_head=with_head)
         except RefusedError as error:
             raise ModelError(f"{error} {suggestion(typed, models)}".strip()) from error
     raise ModelError(

@@ -1,4 +1,4 @@
-"""Which models can draft for a target, best first, judged from their headers and from what has been measured."""
+"""Which models and heads can draft for a target, best first, judged from their headers and from measurements."""
 
 import logging
 import math
@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from gguf import TokenType
-
 from localspec.backend.header import Header, read_header
-from localspec.backend.heads import has_an_mtp_head
+from localspec.backend.heads import HeadSpec
+from localspec.backend.token_ids import MAX_PADDING, token_difference
 from localspec.data.options import LoadOptions, PathOrName
 from localspec.errors import BadFileError, ModelError
 from localspec.hub import catalog, measurements
 from localspec.hub.catalog import Entry
-from localspec.hub.discover import Found, discover
+from localspec.hub.discover import Found, Scan
+from localspec.hub.modelfile import Modelfile, modelfile_of
 from localspec.hub.names import find, resolve
+from localspec.hub.reference import is_named_after
 
 log = logging.getLogger("localspec")
 
@@ -25,8 +26,6 @@ USEFUL_SPEED_UP = 1.03
 # A draft's weights as a share of those that the target reads for each token.
 _BEST_SHARE = 0.08
 _MAX_SHARE = 0.3
-_MAX_PADDING = 512
-_TEXT_TYPES = (TokenType.NORMAL, TokenType.BYTE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,62 +35,76 @@ class Candidate:
     share: float | None = None
     speed_up: float | None = None
     why_unfit: str | None = None
-    is_related: bool = False  # by the catalog, or else by architecture
+    is_related: bool = False  # a model by its architecture, and a head by its name or repository
     is_catalogs: bool = False
+    head: str | None = None  # its kind, if it is one
+    is_own: bool = False  # whether it is the head in the target's file
 
 
 class ModelFiles(NamedTuple):
     target: Path
     draft: Path | None
+    name: str
+    draft_name: str
+    modelfile: Modelfile
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.target, self.draft] if self.draft and self.draft != self.target else [self.target]
 
 
 def model_files(options: LoadOptions) -> ModelFiles:
     """Finds both, downloading what the options name."""
-    target = resolve(options.model)
-    return ModelFiles(target, _resolve_draft(options.draft, options.model, read_header(target, skim=True)))
+    scan = Scan()
+    target = resolve(options.model, scan, with_head=options.draft == "auto")
+    draft = _resolve_draft(options.draft, options.model, read_header(target, skim=True), scan)
+    modelfile = modelfile_of(options.model, target, scan)
+    draft_name = scan.name_of(draft) if draft else ""
+    return ModelFiles(target, draft, modelfile.name or scan.name_of(target), draft_name, modelfile)
 
 
-def token_difference(target: Header, draft: Header) -> str | None:
-    """Why the two cannot share token ids, if they cannot. Padding and special tokens may differ."""
-    if abs(target.vocabulary_size - draft.vocabulary_size) > _MAX_PADDING:
-        return f"{draft.vocabulary_size:,} tokens against {target.vocabulary_size:,}"
-    pair = draft, target
-    if draft.array_bytes("tokenizer.ggml.tokens") == target.array_bytes("tokenizer.ggml.tokens"):
-        return None
-    texts = [header.array("tokenizer.ggml.tokens") for header in pair]
-    kinds = [
-        header.array("tokenizer.ggml.token_type") or [TokenType.NORMAL] * header.vocabulary_size for header in pair
-    ]
-    for token, (ours, theirs, our_kind, their_kind) in enumerate(zip(*texts, *kinds, strict=False)):
-        if ours != theirs and our_kind in _TEXT_TYPES and their_kind in _TEXT_TYPES:
-            return f"token {token} differs"
-    return None
+def pulled_files(name: str) -> list[Path]:
+    """A model with its draft, or a head by itself."""
+    scan = Scan()
+    path = resolve(name, scan, with_head=True)
+    header = read_header(path, skim=True, may_be_a_head=True)
+    draft = None if header.is_only_a_head else _resolve_draft("auto", name, header, scan)
+    return [path, draft] if draft and draft != path else [path]
 
 
-def candidates(target: Header) -> list[Candidate]:
-    """Every other model on disk and each of the catalog's drafts. The unfit come last."""
-    models = discover()
+def candidates(target: Header, scan: Scan) -> list[Candidate]:
+    """The target's own head, every other file on disk, and the catalog's drafts. The unfit come last."""
+    models = scan.models()
     measured = measurements.speed_ups(target)
     real_path = os.path.realpath(target.path)
-    found = [_on_disk(target, model, measured) for model in models if os.path.realpath(model.path) != real_path]
-    found += [_in_catalog(target, entry) for entry in catalog.drafts() if not find(entry.name, models)]
+    others = [model for model in models if os.path.realpath(model.path) != real_path]
+    itself = next((model for model in models if model not in others), Found(str(target.path), target.path, ""))
+    found = [_on_disk(target, itself, model, measured) for model in others]
+    if target.head_kind:
+        found.append(_on_disk(target, itself, itself._replace(path=target.path), measured))
+    for entry in catalog.drafts():
+        if not find(entry.name, models) and (not entry.head or _is_catalog_pair(target, entry.file)):
+            found.append(_in_catalog(target, entry))
     return sorted(found, key=_order)
 
 
-def _resolve_draft(draft: PathOrName | None, model: PathOrName | None, target: Header) -> Path | None:
+def _resolve_draft(draft: PathOrName | None, model: PathOrName | None, target: Header, scan: Scan) -> Path | None:
     """'auto' downloads nothing but the draft of a model that was named from the catalog."""
     if draft is None or draft == "none":
         return None
     if draft != "auto":
-        return resolve(draft)
-    if has_an_mtp_head(target):
-        return target.path
-    fit = [candidate for candidate in candidates(target) if not candidate.why_unfit]
+        return resolve(draft, scan)
+    ranked = candidates(target, scan)
+    fit = [candidate for candidate in ranked if not candidate.why_unfit]
+    # A head that is meant for another model is no news, and neither is one that was measured as useless.
+    meant = (each for each in ranked if each.head and each.is_related and each.why_unfit and each.speed_up is None)
+    if not (fit and fit[0].head and fit[0].path) and (refused := next(meant, None)):
+        log.warning("The %s head in %s is left out: %s.", refused.head, refused.path, refused.why_unfit)
     typed = catalog.DEFAULT_MODEL if model is None else os.fspath(model)
     is_from_catalog = catalog.find(typed) is not None and not typed.lower().endswith(".gguf")
     if fit and is_from_catalog and not fit[0].path and fit[0].is_catalogs:
         try:
-            return resolve(fit[0].name)
+            return resolve(fit[0].name, scan)
         except ModelError as error:
             log.warning("The draft %s is left out. %s", fit[0].name, error)
     elif fit and not any(candidate.path for candidate in fit):
@@ -99,43 +112,69 @@ def _resolve_draft(draft: PathOrName | None, model: PathOrName | None, target: H
     return next((candidate.path for candidate in fit if candidate.path), None)
 
 
-def _on_disk(target: Header, model: Found, measured: dict[str, float]) -> Candidate:
+def _on_disk(target: Header, itself: Found, model: Found, measured: dict[str, float]) -> Candidate:
+    """`itself` is the target, as it was found."""
+    is_own = model.path == target.path
     try:
-        draft = read_header(model.path, skim=True)
-        share = draft.weight_bytes / _bytes_read(target)
-        speed_up = measured.get(measurements.identity(draft))
-        is_catalogs = _is_catalog_pair(target, model.path.name)
-        why_unfit = None
-        if speed_up is not None:
-            why_unfit = None if speed_up >= USEFUL_SPEED_UP else f"it was measured at {speed_up:.2f}x lookup alone"
-        elif share > _MAX_SHARE and not is_catalogs:
-            why_unfit = _too_large(share)
-        elif not is_catalogs and (difference := token_difference(target, draft)):
-            why_unfit = f"it has another tokenizer ({difference}), so it is used only if named or measured as useful"
+        draft = target if is_own else read_header(model.path, skim=True, may_be_a_head=True)
     except BadFileError as error:
         return Candidate(name=model.name, path=model.path, why_unfit=error.problem)
+    speed_up = measured.get(measurements.identity(draft))
+    is_catalogs = _is_catalog_pair(target, model.path.name)
+    is_a_head = is_own or draft.is_only_a_head
+    share = None
+    if is_a_head:
+        is_beside_it = model.repository is not None and model.repository == itself.repository
+        is_related = is_own or is_catalogs or is_beside_it or is_named_after(model.path.name, target.path.name)
+        spec = HeadSpec(draft, target)
+        if not (why_unfit := spec.why_unfit()):
+            share = spec.bytes_read / _bytes_read(target)
+    else:
+        is_related = draft.architecture == target.architecture
+        share = draft.weight_bytes / _bytes_read(target)
+        why_unfit = None if is_catalogs or speed_up is not None else _why_unfit(target, draft, share)
+    if not why_unfit and speed_up is not None and speed_up < USEFUL_SPEED_UP:
+        why_unfit = f"it was measured at {speed_up:.2f}x lookup alone"
     return Candidate(
         name=model.name,
         path=model.path,
         share=share,
         speed_up=speed_up,
         why_unfit=why_unfit,
-        is_related=draft.architecture == target.architecture,
+        is_related=is_related,
         is_catalogs=is_catalogs,
+        head=draft.head_kind if is_a_head else None,
+        is_own=is_own,
     )
+
+
+def _why_unfit(target: Header, draft: Header, share: float) -> str | None:
+    if share > _MAX_SHARE:
+        return _too_large(share)
+    try:
+        difference = token_difference(target, draft)
+    except BadFileError as error:
+        return error.problem
+    return difference and f"it has another tokenizer ({difference}), so it is used only if named or measured as useful"
 
 
 def _in_catalog(target: Header, entry: Entry) -> Candidate:
     share = entry.megabytes * 10**6 / _bytes_read(target)
     why_unfit = None
     is_catalogs = _is_catalog_pair(target, entry.file)
-    if not is_catalogs and abs(entry.vocabulary - target.vocabulary_size) > _MAX_PADDING:
+    if not is_catalogs and abs(entry.vocabulary - target.vocabulary_size) > MAX_PADDING:
         why_unfit = f"it has another tokenizer ({entry.vocabulary:,} tokens against {target.vocabulary_size:,})"
     elif not is_catalogs and share > _MAX_SHARE:
         why_unfit = _too_large(share)
     is_related = target.architecture.startswith(entry.architecture)
     return Candidate(
-        name=entry.name, path=None, share=share, why_unfit=why_unfit, is_related=is_related, is_catalogs=is_catalogs
+        name=entry.name,
+        path=None,
+        share=share,
+        why_unfit=why_unfit,
+        is_related=is_related,
+        is_catalogs=is_catalogs,
+        head=entry.head,
     )
 
 
@@ -156,7 +195,17 @@ def _too_large(share: float) -> str:
     return f"it is too large to pay: {share:.0%} of what the target reads for a token"
 
 
-def _order(candidate: Candidate) -> tuple[bool, float, bool, bool, float]:
+def _order(candidate: Candidate) -> tuple[float, ...]:
+    """Only a head's name tells which model it was trained on, so one that merely fits comes after the draft models."""
     distance = abs(math.log(candidate.share / _BEST_SHARE)) if candidate.share else math.inf
-    measured = candidate.speed_up or 0
-    return bool(candidate.why_unfit), -measured, not candidate.is_catalogs, not candidate.is_related, distance
+    is_its_head = bool(candidate.head and candidate.path and candidate.is_related)
+    return (
+        bool(candidate.why_unfit),
+        -(candidate.speed_up or 0),
+        not candidate.is_own,
+        not is_its_head,
+        not candidate.is_catalogs,
+        bool(candidate.head),
+        not candidate.is_related,
+        distance,
+    )

@@ -16,7 +16,7 @@ from localspec.errors import LocalspecError, ModelError, StorageError
 from localspec.hub import catalog, client
 from localspec.hub.catalog import Entry
 from localspec.hub.client import RefusedError, RemoteFile
-from localspec.hub.reference import Reference, choose
+from localspec.hub.reference import Reference, choose, choose_head
 from localspec.system import files
 
 log = logging.getLogger("localspec")
@@ -44,17 +44,30 @@ def pull(entry: Entry) -> Path:
         return _convert(entry.name, client.list_files(entry.source), entry.quantization, lambda _: entry.path, staging)
 
 
-def pull_reference(reference: Reference) -> Path:
+def pull_reference(reference: Reference, *, with_head: bool = False) -> Path:
     repository = reference.repository
     folder = catalog.repository_store() / repository
     with _staging(repository) as staging:
         listed = client.list_files(repository, reference.revision)
         if any(remote.path.lower().endswith(".gguf") for remote in listed):
             remotes = _gguf_files(reference, listed)
-            return _fetch(repository, remotes, [folder / _file_name(remote) for remote in remotes], staging)
+            path = _fetch(repository, remotes, [folder / _file_name(remote) for remote in remotes], staging)
+            if with_head and not read_header(path, skim=True, may_be_a_head=True).head_kind:
+                _fetch_head(path, listed, staging)
+            return path
         name = repository.partition("/")[2]
         quantization = reference.quantization and reference.quantization.upper()
         return _convert(repository, listed, quantization, lambda chosen: folder / f"{name}-{chosen}.gguf", staging)
+
+
+def _fetch_head(model: Path, listed: Sequence[RemoteFile], staging: Path) -> None:
+    if head := choose_head(model.name, [remote.path for remote in listed]):
+        repository = listed[0].repository
+        try:
+            remotes = _gguf_files(Reference(repository, file=head), listed)
+            _fetch(head, remotes, [model.with_name(_file_name(remote)) for remote in remotes], staging)
+        except LocalspecError as error:
+            log.warning("The draft head %s is left out. %s", head, error)
 
 
 def staging_folder(name: str) -> Path:
@@ -120,7 +133,7 @@ def _fetch(name: str, remotes: Sequence[RemoteFile], destinations: Sequence[Path
         for remote, destination in zip(remotes, destinations, strict=True)
     ]
     try:
-        read_header(named[0])
+        read_header(named[0], may_be_a_head=True)
     except LocalspecError as error:
         shutil.rmtree(staging, ignore_errors=True)
         raise ModelError(

@@ -23,7 +23,9 @@ _QUANTIZATION = re.compile(
 )
 # What a repository's name alone means, best first.
 _PREFERRED = ("Q4_K_M", "UD-Q4_K_XL", "Q4_K_S", "Q4_0", "IQ4_XS", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0")
-_COMPANIONS = ("mmproj", "mtp-", "imatrix", "eagle3", "dflash")
+# How a head's file name starts, in order of preference. Those that draft a token a pass cost least on a CPU.
+_HEADS = ("mtp-", "eagle3", "dspark", "dflash")
+_COMPANIONS = ("mmproj", "imatrix", *_HEADS)
 
 
 class Reference(NamedTuple):
@@ -55,6 +57,13 @@ def is_companion(file_name: str) -> bool:
     return file_name.lower().startswith(_COMPANIONS) or "mmproj" in file_name.lower()
 
 
+def is_named_after(head: str, model: str) -> bool:
+    """Whether a head's file name holds a model's, less its quantization."""
+    stem = SPLIT_PART.sub("", model).lower().removesuffix(".gguf")
+    name = _QUANTIZATION.sub("", stem).strip("-_. ")
+    return bool(name) and re.search(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", head.lower()) is not None
+
+
 def is_later_part(file_name: str) -> bool:
     part = SPLIT_PART.search(file_name)
     return part is not None and int(part[1]) > 1
@@ -69,16 +78,18 @@ def preference(path: str) -> tuple[int, bool, int]:
 
 def choose(reference: Reference, paths: Sequence[str]) -> list[str]:
     """The paths of the one model that is meant, among a repository's GGUF files."""
+    models = [path for path in paths if not is_companion(PurePosixPath(path).name)]
+    heads = _heads_among(paths)
     if reference.file:
         whole = SPLIT_PART.sub("", reference.file).lower()
         fitting = [path for path in paths if SPLIT_PART.sub("", path).lower() == whole]
+    elif wanted := (reference.quantization or "").upper():
+        fitting = [path for path in models if quantization_in(path) == wanted]
+        fitting += [path for path in [*models, *heads] if PurePosixPath(path).stem.upper() == wanted]
     else:
-        fitting = [path for path in paths if not is_companion(PurePosixPath(path).name)]
-    offered = ", ".join(sorted({quantization_in(path) or path for path in paths if not is_companion(path)}))
-    if wanted := reference.quantization:
-        fitting = [
-            path for path in fitting if wanted.upper() in (quantization_in(path), PurePosixPath(path).stem.upper())
-        ]
+        fitting = models
+    names = sorted({quantization_in(path) or path for path in models}) + [PurePosixPath(path).stem for path in heads]
+    offered = ", ".join(names)
     if not fitting:
         raise ModelError(
             f"{reference.repository} has no {reference.file or reference.quantization or 'model'}. "
@@ -86,3 +97,20 @@ def choose(reference: Reference, paths: Sequence[str]) -> list[str]:
         )
     best = SPLIT_PART.sub("", min(fitting, key=preference))
     return sorted(path for path in paths if SPLIT_PART.sub("", path) == best)
+
+
+def choose_head(model: str, paths: Sequence[str]) -> str | None:
+    """The best draft head for a model's file, among the paths in its repository."""
+
+    def order(path: str) -> tuple[object, ...]:
+        name = PurePosixPath(path).name.lower()
+        kind = next(rank for rank, start in enumerate(_HEADS) if name.startswith(start))
+        is_unquantized = "F16" in (quantization_in(name) or "") or quantization_in(name) == "F32"
+        return not is_named_after(name, model), kind, is_unquantized, preference(path)
+
+    return min(_heads_among(paths), key=order, default=None)
+
+
+def _heads_among(paths: Sequence[str]) -> list[str]:
+    names = {path: PurePosixPath(path).name.lower() for path in paths}
+    return [path for path, name in names.items() if name.startswith(_HEADS) and name.endswith(".gguf")]

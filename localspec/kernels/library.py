@@ -84,7 +84,7 @@ class Session:
 
     @contextmanager
     def shortlisted(self, rows: int, groups: NDArray[np.int32]) -> Iterator[None]:
-        """Of a quantized matrix with that many rows, only the stripes with these groups of 16 count. The rest give -inf."""
+        """Of a quantized matrix with that many rows, only stripes with these groups of 16 count. Others give -inf."""
         self.library.set_shortlist(self.handle, rows, groups.ctypes.data, len(groups))
         try:
             yield

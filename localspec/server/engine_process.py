@@ -74,7 +74,7 @@ class _EngineProcess:
 
         _, order = self._inbox.get()
         assert isinstance(order, ipc.Load)
-        paths = [path for path in order.models if path]
+        paths = order.models.paths
         with self._progress.loading(paths):
             for path in paths if order.files_changed else ():
                 check_is_filled(path)

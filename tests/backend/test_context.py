@@ -7,7 +7,7 @@ from gguf import GGUFReader
 from localspec import ModelError
 from localspec.backend import context as context_module
 from localspec.backend.native import ggml
-from localspec.contracts.backend import ROOT, Chunk
+from localspec.contracts.backend import FINAL_STATE, ROOT, Chunk
 from localspec.kernels.graph import Graph
 from tests.support.contexts import all_logits, needs_kernels, open_context
 from tests.support.tiny_models import write_model
@@ -174,7 +174,7 @@ def test_taps_give_each_tokens_hidden_states_in_the_batchs_order(tmp_path):
             assert np.array_equal(first, embeddings[tokens])
             assert not np.allclose(second, first)
         with pytest.raises(ValueError, match="final state of a llama"):
-            context.tap([2])
+            context.tap([FINAL_STATE])
 
 
 @needs_kernels

@@ -2,13 +2,15 @@ import json
 import shutil
 import sys
 import unicodedata
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from localspec import ModelError, load
 from localspec.backend.header import read_header
-from localspec.hub import catalog
+from localspec.cli.main import cli
+from localspec.hub import catalog, discover
 from localspec.hub.names import resolve
 from tests.support.processes import localspec
 from tests.support.tiny_models import write_model
@@ -87,14 +89,32 @@ def test_what_cannot_run_is_marked_with_the_reason(machine, tiny):
     link(Path("models/dangling.gguf"), "nowhere")
     put(tiny, Path("models/good.gguf" if sys.platform == "win32" else "models/good\x1b[2J.gguf"))
     reasons = {"cut": "truncated", "page": "not a GGUF", "mmproj": "projector", "embedder": "an embedding"}
-    reasons |= {"head": "a draft head", "holed": "cannot read holed-00002", "dangling": "cannot read"}
+    reasons |= {
+        "head": "a draft head",
+        "holed": "holed-00002-of-00003.gguf, it cannot be",
+        "dangling": "cannot be read",
+    }
     problems = {name: record["problem"] for name, record in listed().items()}
     assert [name for name, reason in reasons.items() if reason not in problems[name]] == []
     text = localspec("list").stdout
-    assert (text.count("unusable: "), text.count("\n"), "\x1b" in text) == (7, 9, False)
+    assert (text.count("unusable: "), text.count("\n"), "\x1b" in text) == (6, 9, False)
 
 
 @pytest.mark.parametrize("last", ["plain", "tokenizer.ggml.decoy"])
 def test_skimming_a_large_vocabulary_gives_the_same_header(tmp_path, last):
     path = write_model(tmp_path / "m.gguf", words=[*(f"word{n}" for n in range(3000)), last], weights="f32", layers=1)
     assert read_header(path, skim=True) == read_header(path)
+
+
+@pytest.mark.parametrize(
+    "arguments", [["doctor", "big:1"], ["doctor", "big:1", "--draft", "small:1"], ["pair", "big:1"], ["pull", "big:1"]]
+)
+def test_a_command_reads_each_folder_once(machine, tiny, tiny_draft, monkeypatch, arguments):
+    in_ollama(machine / ".ollama/models", "registry.ollama.ai/library/big/1", tiny, "a")
+    in_ollama(machine / ".ollama/models", "registry.ollama.ai/library/small/1", tiny_draft, "b")
+    listings = Counter()
+    entries = discover._entries
+    monkeypatch.setattr(discover, "_entries", lambda folder: listings.update([folder]) or entries(folder))
+    cli.commands[arguments[0]].main(arguments[1:], standalone_mode=False)
+    assert Path("models") in listings
+    assert set(listings.values()) == {1}

@@ -178,7 +178,7 @@ def test_no_network(machine):
 
 
 def test_a_dropped_connection_is_resumed_and_damage_is_found(repository, home, tiny):
-    repository.most_bytes = 300_000
+    repository.max_bytes = 300_000
     path = localspec("pull", "org/Repo-GGUF", env=repository.environment).stdout.strip()
     assert Path(path).read_bytes() == tiny.read_bytes()
     assert [download.start for download in repository.downloads[:2]] == [0, 300_000]

@@ -44,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
         start = int(re.sub(r"\D", "", self.headers.get("Range", "0")))
         data = hub.files[name][start:]
         hub.downloads.append(Download(name, start))
-        sent = len(data) // 2 if hub.stalls else hub.most_bytes
+        sent = len(data) // 2 if hub.stalls else hub.max_bytes
         self._answer(206 if start else 200, data[::-1] if hub.damages else data, sent=sent)
         if hub.stalls:
             hub.stalled.set()
@@ -71,7 +71,7 @@ def stand_in_hub():
         hub.stalled = threading.Event()
         hub.stalls = False
         hub.damages = False
-        hub.most_bytes = None
+        hub.max_bytes = None
         hub.environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "127.0.0.1"}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
