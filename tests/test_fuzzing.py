@@ -27,7 +27,7 @@ def test_a_quick_run_of_each_fuzzer(tmp_path, name):
 
 
 def spoiled(text):
-    return st.randoms(use_true_random=False).map(lambda chance: spoil(chance, text))
+    return st.randoms(use_true_random=False).map(lambda rng: spoil(rng, text))
 
 
 NAMES = ["smollm2", "qwen3:8b", "org/repo:Q4_K_M", "~/m.gguf", "https://hf.co/org/repo/blob/main/a%2Fb.gguf?x=1#y"]

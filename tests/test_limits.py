@@ -82,7 +82,7 @@ GROWING = {
 
 
 @pytest.mark.parametrize("name", [*GROWING, "template"])
-def test_ten_times_the_job_takes_about_ten_times_the_work_and_memory(model, name):
+def test_ten_times_the_input_takes_about_ten_times_the_work_and_memory(model, name):
     make = GROWING.get(name, lambda size: partial(model.count_tokens, turns(size)))
     make(10)()
     (calls, peak) = cost(make(200))

@@ -100,13 +100,13 @@ def with_one_call_at_a_time(turns: Sequence[Turn]) -> list[Turn]:
                 yield by_id[call["id"]].popleft()
         yield from itertools.chain(*by_id.values())
 
-    rounds: list[tuple[Turn, list[Turn]]] = []
+    groups: list[tuple[Turn, list[Turn]]] = []
     for turn in turns:
-        if turn["role"] == "tool" and rounds and "tool_calls" in rounds[-1][0]:
-            rounds[-1][1].append(turn)
+        if turn["role"] == "tool" and groups and "tool_calls" in groups[-1][0]:
+            groups[-1][1].append(turn)
         else:
-            rounds.append((turn, []))
-    return [each for turn, results in rounds for each in (split(turn, results) if "tool_calls" in turn else [turn])]
+            groups.append((turn, []))
+    return [each for turn, results in groups for each in (split(turn, results) if "tool_calls" in turn else [turn])]
 
 
 def with_leading_systems_joined(turns: Sequence[Turn]) -> list[Turn]:

@@ -39,8 +39,8 @@ class EngineLink:
         self._has_work = False  # or is yet to confirm that it has none
         self._loaded: ipc.Loaded | None = None
         self.failure: LocalspecError | None = None
-        for job in self._write, self._read, self._watch:
-            threading.Thread(target=job, daemon=True).start()
+        for loop in self._write, self._read, self._watch:
+            threading.Thread(target=loop, daemon=True).start()
 
     def send(self, number: int, message: ipc.ToEngine) -> None:
         with self._changed:

@@ -54,6 +54,8 @@ class _EngineProcess:
         self._progress = Progress()
         self._inbox: queue.SimpleQueue[tuple[int, ipc.Load | ipc.Cancel | _Prepared]] = queue.SimpleQueue()
         self._preparing = ThreadPoolExecutor(_PREPARING_THREADS)
+        # A grammar can take seconds to compile, so requests without one do not queue behind those.
+        self._compiling = ThreadPoolExecutor(_PREPARING_THREADS)
         self._model: LoadedModel | None = None
         self._open: set[int] = set()  # the exchanges that are not cancelled
         self._requests: dict[int, list[RequestState]] = {}
@@ -148,7 +150,8 @@ class _EngineProcess:
             self._send(number, ipc.Pong(self._progress.activities()))
         elif isinstance(message, ipc.Generate | ipc.Tokenize):
             self._open.add(number)
-            self._preparing.submit(self._prepare, number, message)
+            threads = self._compiling if _may_need_a_grammar(message) else self._preparing
+            threads.submit(self._prepare, number, message)
         else:
             self._open.discard(number)
             self._inbox.put((number, message))
@@ -192,6 +195,11 @@ class _EngineProcess:
             self._send(ipc.NO_EXCHANGE, ipc.Failed(_as_failure(error)))
         finally:
             os._exit(1)
+
+
+def _may_need_a_grammar(message: ipc.Generate | ipc.Tokenize) -> bool:
+    requests = message.requests if isinstance(message, ipc.Generate) else ()
+    return any(request.settings.holds_the_answer or request.settings.tools for request in requests)
 
 
 def _as_failure(error: BaseException) -> LocalspecError:

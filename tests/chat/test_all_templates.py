@@ -54,7 +54,7 @@ PROPERTIES = {
 }
 TOOLS = [tool("run", PROPERTIES), tool("run_all")]
 QUESTION = user("The question.")
-ROUND = [
+TOOL_USE = [
     calling(call("run", {"code": "teal"}, "toolu_1"), call("run", {"code": "plum"}, "toolu_2"), text="Looking."),
     result("Result 1.", "toolu_1"),
     result("Result 2.", "toolu_2"),
@@ -63,12 +63,12 @@ HISTORIES = {
     "plain": [system("Rule one."), QUESTION, assistant("An answer é"), user("A second {{ question }}")],
     "two rules": [system("Rule one."), system("Rule two."), QUESTION],
     "later rule": [system("Rule one."), QUESTION, assistant("An answer"), system("Rule two."), user("More.")],
-    "results": [system("Rule one."), QUESTION, *ROUND],
-    "a user after results": [system("Rule one."), QUESTION, *ROUND, user("More.")],
-    "a rule after results": [QUESTION, *ROUND, system("Rule two.")],
-    "an answer after results": [QUESTION, *ROUND, assistant("An answer"), user("More.")],
-    "no result": [QUESTION, ROUND[0], user("More.")],
-    "no call": [QUESTION, assistant("An answer"), ROUND[1], user("More.")],
+    "results": [system("Rule one."), QUESTION, *TOOL_USE],
+    "a user after results": [system("Rule one."), QUESTION, *TOOL_USE, user("More.")],
+    "a rule after results": [QUESTION, *TOOL_USE, system("Rule two.")],
+    "an answer after results": [QUESTION, *TOOL_USE, assistant("An answer"), user("More.")],
+    "no result": [QUESTION, TOOL_USE[0], user("More.")],
+    "no call": [QUESTION, assistant("An answer"), TOOL_USE[1], user("More.")],
     "the assistant first": [system("Rule one."), assistant("A greeting"), QUESTION],
     "an empty answer": [QUESTION, assistant(""), user("More.")],
     "two questions": [QUESTION, user("More.")],
@@ -184,7 +184,7 @@ def test_no_schema_of_a_tool_is_refused(chat):
         for at, each in enumerate(AWKWARD_SCHEMAS)
     ]
     tools.append({"type": "function", "function": {"name": "odd_last", "parameters": {"description": "No type"}}})
-    prepared = chat.prepare([QUESTION, *ROUND], tools=tools, tool_choice="required", **LANGUAGES)
+    prepared = chat.prepare([QUESTION, *TOOL_USE], tools=tools, tool_choice="required", **LANGUAGES)
     prompt = b"".join(chat.vocabulary.pieces[token] for token in prepared.tokens).decode()
     assert [each["function"]["name"] for each in tools if each["function"]["name"] not in prompt] == []
     assert prepared.constraint.allowed(()).any()

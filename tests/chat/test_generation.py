@@ -21,7 +21,7 @@ THINKING = TEMPLATE + "{% if enable_thinking is not false %}<think>{% endif %}"
 
 def loaded(path, **options):
     """It drafts for itself."""
-    return localspec.load(path, draft=path, gpu_layers=0, lookup_history=False, **options)
+    return localspec.load(path, draft=path, gpu_layers=0, threads=1, lookup_history=False, **options)
 
 
 def same_drafted_or_not(model, **options):

@@ -35,15 +35,28 @@ def wait_until_healthy(server):
     wait_until(lambda: health(server).status_code == 200)
 
 
+LESS_SILENCE = "from localspec.server import progress; progress.MAX_SILENCE_SECONDS = 10"
+LESS_TIME_TO_PREPARE = """
+from localspec.server.progress import Watchdog
+note = Watchdog.note_activities
+def impatiently(watchdog, activities):
+    shortened = {name: each._replace(patience=2) for name, each in activities.items() if "preparing" in name}
+    note(watchdog, {**activities, **shortened})
+Watchdog.note_activities = impatiently
+"""
+
+
 @on_posix
 def test_a_stopped_engine_fails_the_health_check_and_is_replaced(tiny):
-    with serving(tiny) as server:
+    with serving(tiny, prelude=LESS_SILENCE) as server:
         expected = ask(server)
         stopped = engine_of(server)
         stopped.send_signal(signal.SIGSTOP)
-        assert health(server).status_code == 503
-        answer = post(server, prediction={"type": "content", "content": "more than a pipe holds " * 100_000})
+        with ThreadPoolExecutor() as pool:
+            checking = pool.submit(health, server)
+            answer = post(server, prediction={"type": "content", "content": "more than a pipe holds " * 100_000})
         assert (answer.status_code, "no sign of life" in answer.text) == (503, True)
+        assert (checking.result().status_code, "has not answered" in checking.result().text) == (503, True)
         wait_until_healthy(server)
         assert ask(server) == expected
         assert is_gone(stopped)
@@ -76,21 +89,37 @@ def ticks_until_given_up(activities_at, limit=1000):
 def test_the_watchdog_tells_slow_work_from_a_hang():
     assert ticks_until_given_up(lambda tick: {"a step": Activity(tick // 200, 300)}) is None
     assert ticks_until_given_up(lambda tick: {f"preparing request {tick // 50}": Activity(None, 60)}) is None
-    assert ticks_until_given_up(lambda _: None)[0] == MAX_SILENCE_SECONDS + 1
+    assert ticks_until_given_up(lambda _: None)[0] == MAX_SILENCE_SECONDS + 1 < 60
     stuck = ticks_until_given_up(lambda tick: {"a step": Activity(tick, 45), "loading": Activity(None, 100)})
     assert stuck == (102, "The engine was stuck in loading for 100 s.")
 
 
-def test_a_stream_goes_on_while_another_request_is_being_prepared(tmp_path):
+@pytest.fixture(scope="module")
+def slow_template(tmp_path_factory):
+    """A model whose template takes hours over the message "slow"."""
     slow = "{% for _ in range(99999 if messages[0].content == 'slow' else 0) %}{% for _ in range(99999) %}"
-    path = write_model(tmp_path / "m.gguf", template=slow + "{% endfor %}{% endfor %}" + TEMPLATE)
-    with ThreadPoolExecutor() as pool, serving(path, "--threads", 1) as server:
-        expected = ask(server, max_tokens=100)
-        preparing = pool.submit(post, server, text="slow")
-        wait_until(lambda: "requests_processing 1" in httpx.get(f"{server.url}/metrics").text)
-        assert ask(server, max_tokens=100) == expected
+    template = slow + "{% endfor %}{% endfor %}" + TEMPLATE
+    return write_model(tmp_path_factory.mktemp("slow") / "m.gguf", template=template)
+
+
+@pytest.mark.parametrize(("count", "fields"), [(1, {}), (4, {"grammar": 'root ::= "a"'})], ids=["one", "grammars"])
+def test_a_reply_goes_on_while_other_requests_are_being_prepared(slow_template, count, fields):
+    with ThreadPoolExecutor(count) as pool, serving(slow_template, "--threads", 1) as server:
+        expected = ask(server, max_tokens=30)
+        preparing = [pool.submit(post, server, text="slow", **fields) for _ in range(count)]
+        wait_until(lambda: f"requests_processing {count}" in httpx.get(f"{server.url}/metrics").text)
+        assert ask(server, max_tokens=30) == expected
         assert health(server).status_code == 200
-        assert not preparing.done()
+        assert not any(each.done() for each in preparing)
+
+
+def test_a_preparation_that_never_ends_is_given_up_by_its_name(slow_template):
+    with serving(slow_template, prelude=LESS_TIME_TO_PREPARE) as server:
+        expected = ask(server)
+        answer = post(server, text="slow")
+        assert (answer.status_code, "stuck in preparing request" in answer.text) == (503, True)
+        wait_until_healthy(server)
+        assert ask(server) == expected
 
 
 def test_a_bias_that_bans_all_that_a_grammar_allows_is_the_callers_mistake(server):

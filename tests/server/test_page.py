@@ -44,7 +44,7 @@ def test_tokens_are_coloured_and_a_rerun_gives_the_same_text(page, tiny, tiny_dr
         for scheme in "light", "dark":
             page.emulate_media(color_scheme=scheme)
             for source in "target", "draft":
-                colours.add(first.locator(f".{source}").first.forward("at => getComputedStyle(at).backgroundColor"))
+                colours.add(first.locator(f".{source}").first.evaluate("at => getComputedStyle(at).backgroundColor"))
         assert len(colours) == 3  # the target's tokens have none
         assert all(url.startswith(server.url) for url in page.fetched)
 

@@ -39,17 +39,13 @@ ODD = [
 ODD += [*"\"'\\{}[]()<>,:/|*?#^- \n"]
 
 
-def spoil(chance, text, pieces=()):
+def spoil(rng, text, pieces=()):
     """With a few stretches replaced, and sometimes cut short."""
-    for _ in range(chance.randrange(4)):
-        at = chance.randint(0, len(text))
-        letter = chr(chance.randrange(0xD000))
-        text = (
-            text[:at]
-            + chance.choice(chance.choice([ODD, [letter, ""], pieces or ODD]))
-            + text[at + chance.randrange(10) :]
-        )
-    return text[: chance.randint(0, len(text))] if chance.random() < 0.1 else text
+    for _ in range(rng.randrange(4)):
+        at = rng.randint(0, len(text))
+        letter = chr(rng.randrange(0xD000))
+        text = text[:at] + rng.choice(rng.choice([ODD, [letter, ""], pieces or ODD])) + text[at + rng.randrange(10) :]
+    return text[: rng.randint(0, len(text))] if rng.random() < 0.1 else text
 
 
 @contextmanager
@@ -60,17 +56,17 @@ def header(folder):
     tokens = range(whole.index(b"<0x01>"), whole.index(b"<0xFF>"))
     places = [at for at in range(end) if at not in tokens or at % 16 == 0]
 
-    def check(chance):
+    def check(rng):
         damaged = bytearray(whole[: end + 8])
-        for _ in range(chance.randint(1, 3)):
-            number = chance.choice([0, 1, 9, 255, 2**31 - 1, 2**32 - 1, 2**63, 2**64 - 1, chance.getrandbits(64)])
-            patch = struct.pack("<Q", number)[: chance.choice([1, 4, 8])]
-            at = chance.choice(places)
+        for _ in range(rng.randint(1, 3)):
+            number = rng.choice([0, 1, 9, 255, 2**31 - 1, 2**32 - 1, 2**63, 2**64 - 1, rng.getrandbits(64)])
+            patch = struct.pack("<Q", number)[: rng.choice([1, 4, 8])]
+            at = rng.choice(places)
             damaged[at : at + len(patch)] = patch
         with path.open("r+b") as file:
             file.write(damaged)
         try:
-            read = read_header(path, skim=chance.random() < 0.3)
+            read = read_header(path, skim=rng.random() < 0.3)
             read.array("tokenizer.ggml.tokens")
         except ModelError as error:
             assert path.name in str(error)
@@ -82,29 +78,29 @@ def header(folder):
     yield check
 
 
-def _expression(chance, rules, depth):
+def _expression(rng, rules, depth):
     """As GBNF, and as a regular expression."""
-    kind = chance.choice(["text", "set", *["rule"] * bool(rules), *["sequence", "choice", "repetition"] * bool(depth)])
+    kind = rng.choice(["text", "set", *["rule"] * bool(rules), *["sequence", "choice", "repetition"] * bool(depth)])
     if kind == "text":
-        text = "".join(chance.choices('ab"\né', k=chance.randrange(3)))
+        text = "".join(rng.choices('ab"\né', k=rng.randrange(3)))
         return json.dumps(text), f"(?:{re.escape(text)})"
     if kind == "set":
-        return chance.choice([("[ab]", "[ab]"), ("[^a]", "[^a]"), (".", "."), ("[\\n-a]", "[\n-a]")])
+        return rng.choice([("[ab]", "[ab]"), ("[^a]", "[^a]"), (".", "."), ("[\\n-a]", "[\n-a]")])
     if kind == "rule":
-        return chance.choice(list(rules.items()))
+        return rng.choice(list(rules.items()))
     if kind == "repetition":
-        grammar, pattern = _expression(chance, rules, depth - 1)
-        count = chance.choice(["*", "+", "?", "{2}", "{0,2}", "{1,}", "{0}"])
+        grammar, pattern = _expression(rng, rules, depth - 1)
+        count = rng.choice(["*", "+", "?", "{2}", "{0,2}", "{1,}", "{0}"])
         return grammar + count, f"(?:{pattern}{count})"
-    grammars, patterns = zip(*(_expression(chance, rules, depth - 1) for _ in range(chance.randint(1, 3))), strict=True)
+    grammars, patterns = zip(*(_expression(rng, rules, depth - 1) for _ in range(rng.randint(1, 3))), strict=True)
     return f"({(' | ' if kind == 'choice' else ' ').join(grammars)})", f"(?:{'|'[: kind == 'choice'].join(patterns)})"
 
 
-def _follow(chance, drafted, plain, tokens):
+def _follow(rng, drafted, plain, tokens):
     """Looks along any drafts leave one constraint just like another that never looks."""
     for _ in range(8):
-        for look in chance.choices([drafted.allowed, drafted.allows, drafted.forced], k=3):
-            look(chance.choices(tokens, k=chance.randint(1, 4)))
+        for look in rng.choices([drafted.allowed, drafted.allows, drafted.forced], k=3):
+            look(rng.choices(tokens, k=rng.randint(1, 4)))
         masks = []
         for constraint in drafted, plain:
             with suppress(InvalidInputError):
@@ -112,7 +108,7 @@ def _follow(chance, drafted, plain, tokens):
         if not masks:
             return
         assert masks[:1] == masks[1:]
-        token = chance.choice(masks[0])
+        token = rng.choice(masks[0])
         if token == EOS:
             return
         drafted.commit(token)
@@ -123,25 +119,25 @@ def _follow(chance, drafted, plain, tokens):
 def gbnf(folder):
     """Python's regular expressions say what a grammar without recursion takes."""
 
-    def check(chance):
+    def check(rng):
         rules = {}
         lines = []
         for name in "a-rule", "aRule", "root":
-            grammar, pattern = _expression(chance, rules, 2)
+            grammar, pattern = _expression(rng, rules, 2)
             lines.append(f"{name} ::= {grammar}")
             rules[name] = pattern
         grammar = "\n".join(lines)
-        if chance.random() < 0.4:
-            grammar = spoil(chance, grammar, ["root", "::=", "\nroot ::= "]) or "?"
+        if rng.random() < 0.4:
+            grammar = spoil(rng, grammar, ["root", "::=", "\nroot ::= "]) or "?"
             try:
                 constraints = [chat.prepare(grammar=grammar).constraint for _ in range(2)]
             except InvalidInputError as error:
                 assert "not valid GBNF" in str(error) or "cannot be followed" in str(error) or "limit" in str(error)
                 return False
-            _follow(chance, *constraints, [*continuation(chat.vocabulary, 'ab"\né'), EOS, 10**6])
+            _follow(rng, *constraints, [*continuation(chat.vocabulary, 'ab"\né'), EOS, 10**6])
             return True
         for _ in range(12):
-            text = "".join(chance.choices('aab"\né', k=chance.randrange(5)))
+            text = "".join(rng.choices('aab"\né', k=rng.randrange(5)))
             assert chat.allows(text, grammar=grammar) == bool(re.fullmatch(rules["root"], text, re.DOTALL)), (
                 grammar,
                 text,
@@ -156,12 +152,12 @@ def gbnf(folder):
 def replies(folder):
     """How a reply is cut changes nothing, and whatever is sent of a call can be parsed, stored and sent back."""
 
-    def check(chance):
-        name = chance.choice(list(CALLS))
-        start = chance.choice(["", "So. ", "<think>Hmm.</think>", "<think>Hmm. "])
-        reply = spoil(chance, start + CALLS[name] * chance.randint(1, 2), [*atoms(CALLS[name]), "<think>", "</think>"])
-        is_cut = chance.random() < 0.3
-        places = sorted(chance.randint(0, len(reply)) for _ in range(chance.randrange(40)))
+    def check(rng):
+        name = rng.choice(list(CALLS))
+        start = rng.choice(["", "So. ", "<think>Hmm.</think>", "<think>Hmm. "])
+        reply = spoil(rng, start + CALLS[name] * rng.randint(1, 2), [*atoms(CALLS[name]), "<think>", "</think>"])
+        is_cut = rng.random() < 0.3
+        places = sorted(rng.randint(0, len(reply)) for _ in range(rng.randrange(40)))
         pieces = [reply[first:last] for first, last in zip([0, *places], [*places, len(reply)], strict=True)]
         parsers = [chats[name].prepare(tools=TOOLS).parser for _ in range(3)]
         assert parsed(parsers[0], [reply], is_cut) == parsed(parsers[1], pieces, is_cut), (name, reply)
@@ -182,8 +178,8 @@ def replies(folder):
 
 @contextmanager
 def saved_chats(folder):
-    def check(chance):
-        (folder / "chat.json").write_text(spoil(chance, SAVED), chance.choice(["utf-8", "utf-16"]))
+    def check(rng):
+        (folder / "chat.json").write_text(spoil(rng, SAVED), rng.choice(["utf-8", "utf-16"]))
         try:
             conversation = Conversation.load(folder / "chat.json")
         except InvalidInputError:

@@ -33,10 +33,10 @@ def kills(imports, statement, files, reset, times, env=()):
     whole = run(-1)
     assert whole.returncode == 0, whole.stderr
     total = int(whole.stdout.split()[-1])
-    chance = random.Random(0)
-    late = chance.sample(range(max(total - 60, 1), total), times // 2)
+    rng = random.Random(0)
+    late = rng.sample(range(max(total - 60, 1), total), times // 2)
     killed = 0
-    for last in [*late, *chance.sample(range(1, total), times // 2)]:
+    for last in [*late, *rng.sample(range(1, total), times // 2)]:
         killed += run(last).returncode == -signal.SIGKILL  # a download's loop does not always take as many turns
         yield
     assert killed >= times // 2

@@ -26,10 +26,11 @@ def localspec(*arguments, stdin=b"", env=None, **options):
 
 
 @contextmanager
-def listening(pattern, *arguments):
-    """Yields the process, with the `url` that it announces."""
+def listening(pattern, *arguments, prelude=""):
+    """Yields the process, with the `url` that it announces. `prelude` is Python that it runs first."""
+    command = [sys.executable, "-c", f"{prelude}\nfrom localspec.cli.main import main\nmain()"] if prelude else COMMAND
     with subprocess.Popen(
-        [*COMMAND, *map(str, arguments), "--port", "0"], stderr=subprocess.PIPE, text=True
+        [*command, *map(str, arguments), "--port", "0"], stderr=subprocess.PIPE, text=True
     ) as process:
         try:
             process.said = ""
@@ -45,8 +46,8 @@ def listening(pattern, *arguments):
             assert "Traceback" not in process.said
 
 
-def serving(*arguments):
-    return listening(r"(http://\S+)/v1", "serve", *arguments)
+def serving(*arguments, prelude=""):
+    return listening(r"(http://\S+)/v1", "serve", *arguments, prelude=prelude)
 
 
 def working():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -28,7 +29,8 @@ def _folder():
                 path = Path(member.name)
                 if path.match("llama.cpp/models/templates/*.jinja") or path.match("llama.cpp/grammars/*.gbnf"):
                     (partial / path.name).write_bytes(archive.extractfile(member).read())
-        partial.rename(folder)
+        with suppress(OSError):  # another run of the tests was quicker
+            partial.rename(folder)
     return folder
 
 
