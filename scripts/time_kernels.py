@@ -73,8 +73,8 @@ def fill_caches(contexts: list[Context], depth: int) -> None:
     llama.llama_state_seq_get_data(helper, state, len(state), 0)
     llama.llama_free(helper)
     for context in contexts:
-        assert llama.llama_state_seq_set_data(context._handle, state, len(state), 0)
-        context._cached[0] = [0] * depth
+        assert llama.llama_state_seq_set_data(context.handle, state, len(state), 0)
+        context._cells.tokens[0] = [0] * depth
 
 
 def time_model(model: str | Path, folder: Path, options: argparse.Namespace) -> dict[str, str]:
@@ -96,7 +96,7 @@ def time_model(model: str | Path, folder: Path, options: argparse.Namespace) -> 
         "1, 5 and 16 tokens, ms": ", ".join(f"{1000 * value:.0f}" for value in np.median(ours, 0)),
         "The same on llama.cpp's kernels": ", ".join(f"{1000 * value:.0f}" for value in np.median(stock, 0)),
         "One token, share of memory bandwidth": (
-            f"{median(read / ours[:, 0] / bandwidths):.0%} of {median(bandwidths) / 1e9:.0f} GB/s"
+            f"{read / median(ours[:, 0]) / max(bandwidths):.0%} of {max(bandwidths) / 1e9:.0f} GB/s"
         ),
         "Cost of 5 tokens over 1": f"{median(ours[:, 1] / ours[:, 0]):.2f}x",
         "Cost of 16 tokens over 1": f"{median(ours[:, 2] / ours[:, 0]):.2f}x",
@@ -109,7 +109,7 @@ def bytes_read(context: Context) -> int:
     """For one token: the weights that are multiplied, and the cache."""
     tensors = {tensor.name: tensor.n_bytes for tensor in gguf.GGUFReader(context.weights.path).tensors}
     looked_up = tensors["token_embd.weight"] if "output.weight" in tensors else 0
-    cache = llama.llama_state_seq_get_size(context._handle, 0) * SHALLOW // PROMPT
+    cache = llama.llama_state_seq_get_size(context.handle, 0) * SHALLOW // PROMPT
     return int(sum(tensors.values()) - looked_up + cache)
 
 

@@ -47,7 +47,7 @@ def audit(engine: Engine, settings: Settings, prompts: Sequence[Prompt], samples
         for turn, (prompt, temperature) in enumerate(runs):
             comparisons.append(compare(engine, prompt, settings.updated({"temperature": temperature}), turn))
             bar.update(2 * length)
-        # Except under rejection, the choice between lookup's guess and the model's depends on the sampling noise.
+        # Except under rejection, the choice between lookup's token and the model's depends on the sampling noise.
         sampled = without_lookup(engine) if has_a_draft_model(engine) and settings.accept != "rejection" else engine
         for turn in range(len(runs), len(runs) + samples):
             if test.has_failed or test.likeliest.positions >= samples:

@@ -43,8 +43,8 @@ def bench(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds
     set_ups = {"plain": settings.updated({"draft_tokens": 0}), "speculative": settings}
     acceptance = _Acceptance()
     runs: defaultdict[str, defaultdict[str, list[Reply]]] = defaultdict(lambda: defaultdict(list))
-    least = min(len({prompt.kind for prompt in prompts}), _KINDS_ALWAYS_RUN)
-    for turn, name in turns(seconds * (1 - _COSTS_SHARE), least, list(set_ups)):
+    min_turns = min(len({prompt.kind for prompt in prompts}), _KINDS_ALWAYS_RUN)
+    for turn, name in turns(seconds * (1 - _COSTS_SHARE), min_turns, list(set_ups)):
         prompt = prompts[turn % len(prompts)]
         runs[prompt.kind][name].append(run_cold(engine, prompt, set_ups[name], turn, acceptance))
     everything = {name: [reply for own in runs.values() for reply in own[name]] for name in set_ups}
@@ -97,8 +97,8 @@ def _acceptances(data: dict[str, Any]) -> Table:
         [f"{at}{' and on' * (at == _POSITIONS)}", *(cells.get((drafter, at), "-") for drafter in drafters)]
         for at in positions
     ]
-    note = "A guess is tested only if all before it were accepted." if rows else "Nothing was drafted."
-    return Table("Guesses accepted, by position in the draft", ["Position", *drafters], rows, note)
+    note = "A draft token is tested only if all before it were accepted." if rows else "Nothing was drafted."
+    return Table("Draft tokens accepted, by position", ["Position", *drafters], rows, note)
 
 
 def _costs(data: dict[str, Any]) -> Table:

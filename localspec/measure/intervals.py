@@ -18,10 +18,10 @@ class Estimate(TypedDict):
     high: float | None
 
 
-def around(value: float | None, reach: float | None) -> Estimate:
-    if value is None or reach is None:
+def around(value: float | None, margin: float | None) -> Estimate:
+    if value is None or margin is None:
         return Estimate(value=value, low=None, high=None)
-    return Estimate(value=value, low=value - reach, high=value + reach)
+    return Estimate(value=value, low=value - margin, high=value + margin)
 
 
 def mean(samples: Sequence[float]) -> Estimate:
@@ -37,5 +37,5 @@ def share(hits: int, tries: int) -> Estimate:
     if not tries:
         return around(None, None)
     centre = (hits + Z**2 / 2) / (tries + Z**2)
-    reach = Z * math.sqrt(hits * (tries - hits) / tries + Z**2 / 4) / (tries + Z**2)
-    return Estimate(value=hits / tries, low=max(centre - reach, 0), high=min(centre + reach, 1))
+    margin = Z * math.sqrt(hits * (tries - hits) / tries + Z**2 / 4) / (tries + Z**2)
+    return Estimate(value=hits / tries, low=max(centre - margin, 0), high=min(centre + margin, 1))

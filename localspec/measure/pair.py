@@ -20,7 +20,7 @@ from localspec.measure.runs import (
 
 @dataclass(frozen=True)
 class PairResult:
-    acceptance: float  # of the draft model's first guess in a round
+    acceptance: float  # of the draft model's first token in a step
     tokens_per_second: dict[str, float]  # "plain", "lookup" and "draft"
     speed_up: float  # over plain decoding
     speed_up_over_lookup: float
@@ -41,7 +41,7 @@ def measure_pair(engine: Engine, settings: Settings) -> PairResult:
     for prompt, name in tqdm(runs, desc="Measuring", unit=" replies", disable=None, leave=False):
         runner, its_settings = set_ups[name]
         replies[name].append(run_cold(runner, prompt, its_settings))
-    guessed = [reply.timings for reply in replies.pop("acceptance")]
+    drafted = [reply.timings for reply in replies.pop("acceptance")]
     speeds = {name: speed_of(its_replies) or 0 for name, its_replies in replies.items()}
     if not all(speeds.values()):
         raise InvalidInputError(
@@ -49,7 +49,7 @@ def measure_pair(engine: Engine, settings: Settings) -> PairResult:
         )
     over_lookup = speeds["draft"] / speeds["lookup"]
     return PairResult(
-        sum(timings.accepted for timings in guessed) / max(sum(timings.drafted for timings in guessed), 1),
+        sum(timings.accepted for timings in drafted) / max(sum(timings.drafted for timings in drafted), 1),
         speeds,
         speeds["draft"] / speeds["plain"],
         over_lookup,

@@ -2,8 +2,8 @@
 
 We bet on each token before it is drawn: that it is the target's likeliest more, or less, often than the target says;
 the same for the tokens that the draft favours more than the target does; and that it leans towards the draft just as
-it would if a rejected guess were replaced from the wrong distribution. If tokens follow the target, every bet is fair.
-So by Ville's inequality the chance that the mean of our winnings ever reaches 1 / FALSE_ALARM_RATE is at most
+it would if a rejected draft token were replaced from the wrong distribution. If tokens follow the target, every bet is fair.
+So by Ville's inequality the probability that the mean of our winnings ever reaches 1 / FALSE_ALARM_RATE is at most
 FALSE_ALARM_RATE, however the positions depend on one another.
 """
 
@@ -27,11 +27,11 @@ class Tally:
     expected: float = 0
     log_winnings: NDArray[np.float64] = field(default_factory=lambda: np.zeros(len(_TILTS)))
 
-    def add(self, chance: float, has_happened: bool) -> None:
+    def add(self, probability: float, has_happened: bool) -> None:
         self.positions += 1
         self.observed += has_happened
-        self.expected += chance
-        self.log_winnings += _TILTS * has_happened - np.log1p(chance * np.expm1(_TILTS))
+        self.expected += probability
+        self.log_winnings += _TILTS * has_happened - np.log1p(probability * np.expm1(_TILTS))
 
 
 class SamplingTest:

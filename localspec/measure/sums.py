@@ -10,10 +10,10 @@ _ADVICE = "Work it out in two short steps, and end with the number."
 
 
 def question(number: int) -> tuple[Prompt, int]:
-    chance = random.Random(number)
-    many = chance.randint(30, 89)
-    some = chance.randint(11, 29)
-    few = chance.randint(3, 9)
+    rng = random.Random(number)
+    many = rng.randint(30, 89)
+    some = rng.randint(11, 29)
+    few = rng.randint(3, 9)
     text, answer = (
         (
             f"A shelf holds {many} books. {some} are added and {few} are taken away. How many are left?",

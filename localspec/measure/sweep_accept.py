@@ -49,7 +49,7 @@ def sweep(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds
             "Without drafts every rule is exact. Leave --draft-tokens above 0, and lookup or a draft on."
         )
     cells = {rule: _Cell() for rule in (*RULES, settings.accept)}
-    # A planner learns how often guesses stand, which is just what the rules change.
+    # A planner learns how often drafts are accepted, which is just what the rules change.
     engines = {rule: engine.variant() for rule in cells}
     length = settings.max_tokens or REPLY_TOKENS
     for turn, rule in turns(seconds, 2, list(cells)):

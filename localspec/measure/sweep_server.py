@@ -70,8 +70,8 @@ def sweep(server: Server, settings: Settings, prompts: Sequence[Prompt], seconds
         ]
         for row in rows
     ]
-    note = "A server tells only how many of all its guesses it accepted, if that. This is less than alpha."
-    table = Table("Speed by temperature", ["Sampling", "Temp.", "Tokens/s (95%)", "Guesses accepted"], cells_text, note)
+    note = "A server tells only how many of all its draft tokens it accepted, if that. This is less than alpha."
+    table = Table("Speed by temperature", ["Sampling", "Temp.", "Tokens/s (95%)", "Drafts accepted"], cells_text, note)
     series = [
         Series(
             sampling_name(kind),

@@ -124,7 +124,7 @@ def _table(data: dict[str, Any]) -> Table:
     ]
     headings = ["Rule", "Sampling", "Temp.", "Tested", "Alpha (95%)", "Sum min(p, q)", "Predicted", "Measured"]
     note = (
-        f"The draft model alone guesses {data['draft_tokens']} tokens a round, which then costs "
+        f"The draft model alone drafts {data['draft_tokens']} tokens a step, which then costs "
         f"{data['round_cost']:.2f} plain tokens. Under rejection, alpha and the sum should agree."
     )
     return Table("Acceptance and speed-up by temperature", headings, rows, note)

@@ -53,13 +53,13 @@ def test_a_wrong_residual_is_caught(engine, monkeypatch):
 
 
 def test_the_statistical_test_keeps_to_its_false_alarm_rate():
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     peaks = []
     for _ in range(200):
         test = SamplingTest()
         for _ in range(60):
-            target, draft = (Distribution(np.arange(4), chance.dirichlet(np.ones(4))) for _ in range(2))
-            token = chance.choice(4, p=target.probabilities)
+            target, draft = (Distribution(np.arange(4), rng.dirichlet(np.ones(4))) for _ in range(2))
+            token = rng.choice(4, p=target.probabilities)
             test(VerifiedToken(token, 0, Candidate(0, "draft", "any", 0.5, draft), None, target))
         peaks.append(np.exp(max(test.log_evidence)))
     assert 0 < np.mean(np.array(peaks) >= 5) <= 1 / 5  # the same bound, at a level that so few audits can show

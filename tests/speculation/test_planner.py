@@ -17,7 +17,7 @@ CURVES = {
 
 
 class Simulation:
-    """A target that writes token 0, and a draft model that is right with chance `agreement(position)`."""
+    """A target that writes token 0, and a draft model that is right with probability `agreement(position)`."""
 
     def __init__(self, curve, draft_share, agreement, change=0, prompt=1):
         """`change` is what a batch costs on top, as a share of one token, if the last one had another width."""

@@ -1,6 +1,6 @@
 // The weight types that the kernels cover, and how each lies in memory once repacked.
 //
-// Weights are stored in stripes of a few rows, one row to a 32-bit vector lane. Nothing is ever summed across
+// Quantized weights are stored in stripes of a few rows, one row to a 32-bit vector lane. They are never summed across
 // lanes, so unpacked weights serve many tokens and each token's sum has one order at any batch width.
 //
 //   step    4 columns: one lane's worth of 8-bit codes
