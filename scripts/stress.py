@@ -1,220 +1,187 @@
-"""Sends a server mixed requests from many clients, and exits with 1 if it fails any or grows.
+"""Sends a server mixed requests from many clients while faults are injected, and exits with 1 if it breaks a promise.
 
-The requests cover every protocol, whole and streamed, with hang-ups, bad bodies and prompts near the context's end.
-Each reply must be the one that its request got alone.
+Every request must end within a minute, with plain decoding's reply or with an error that names the injected fault.
+Memory must stay level, and no request's preparation may hold up another's stream.
 Run it with the checkout's Python: .venv/bin/python scripts/stress.py
 """
 
 import argparse
 import http.client
+import itertools
 import json
-import random
-import re
-import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import psutil
+from stress_client import CHAT, DEADLINE_SECONDS, Client, StressError, chat
+from stress_faults import FAULTS, Fault, Server, serving
+from stress_requests import CONTEXT, Traffic, uncached
 from tqdm import tqdm
 
-Json = dict[str, Any]
-CONTEXT = 512
-REPLY_TOKENS = 12
-CASES_PER_ROUTE = 6
-PHASES = 4
-# After the first phase, memory may grow by this share and this much more, which is what the allocator moves by.
+from localspec import LocalspecError
+from localspec.hub.names import resolve
+
+# A restart would hide a leak, so the faults come first, and memory is measured over the phases that follow.
+CALM_PHASES = 5
+WARM_UPS = 6
+# After the first of those, memory may grow by this share and this much more, which is what the allocator moves by.
 GROWTH_SHARE = 0.02
 GROWTH_BYTES = 8 * 10**6
-BAD_VALUES = [None, -5, 1e99, "x", "\ud800", [], [[]], {}, {"type": 1}, [{"role": 5}], True]
-WORDS = ("river", "stone", "lamp", "orange", "violin", "harbour", "winter", "engine", "garden", "mirror", "falcon")
+USUAL_SERVER = ["smollm2-135m", "--draft", "smollm2-135m-q4"]
 
 
-class Route(NamedTuple):
-    fields: Callable[[str], Json]
-    text_of: Callable[[Json], str]  # a whole answer, or one event of a stream
+class Stress:
+    def __init__(self, server: Server, pool: ThreadPoolExecutor, progress: tqdm) -> None:
+        self.failures: list[str] = []
+        self.traffic = Traffic(server.client)
+        self._server = server
+        self._pool = pool
+        self._progress = progress
+        self._numbers = itertools.count(-1, -1)  # for requests beside the counted ones
 
+    def faulty_phase(self, numbers: Sequence[int], name: str, fault: Fault) -> None:
+        self._progress.set_description(name)
+        early = len(numbers) // 4
+        sending = [self._pool.submit(self._send, number) for number in numbers]
+        wait(sending[:early])
+        self.traffic.true_errors = fault.true_errors
+        with self._noting_failures():
+            fault.inject(self._server)
+        self._server.client.wait_for("/health", b'"ok"')
+        _finish(sending)
+        self.traffic.true_errors = ""
 
-def _chat(prompt: str) -> Json:
-    return {"messages": [{"role": "user", "content": prompt}]}
+    def warm_up(self) -> None:
+        """Fills the cache of compiled grammars and each preparing thread's heap, which a restart has emptied."""
+        bodies = [uncached(body, next(self._numbers)) for body in self.traffic.hard_grammars() * WARM_UPS]
+        _finish([self._pool.submit(self._server.client.ask, CHAT, body) for body in bodies])
 
+    def calm_phase(self, numbers: Sequence[int]) -> tuple[int, int]:
+        """Returns the resident bytes and open files of the server's processes, once it has no request left."""
+        self._progress.set_description("no fault")
+        _finish([self._pool.submit(self._send, number) for number in numbers])
+        self._server.client.wait_for("/metrics", b"llamacpp:requests_processing 0")
+        time.sleep(0.5)
+        processes = [self._server.process, *self._server.process.children(recursive=True)]
+        files = sum(process.num_handles() if psutil.WINDOWS else process.num_fds() for process in processes)
+        return sum(process.memory_info().rss for process in processes), files
 
-def _choice_text(answer: Json) -> str:
-    choices = answer["choices"]
-    return "".join(c.get("text") or (c.get("delta") or c.get("message") or {}).get("content") or "" for c in choices)
+    def longest_pauses(self) -> tuple[float, float]:
+        """In a stream, beside requests that are slow to prepare: sent one at a time, and then all at once."""
+        bodies = self.traffic.slow_to_prepare()
 
+        def pause_beside(group: Sequence[dict]) -> float:
+            encoded = [json.dumps(uncached(body, next(self._numbers))).encode() for body in group]
+            sending = [self._pool.submit(self._server.client.raw, CHAT, body) for body in encoded]
+            pause = _longest_pause(self._server.client, lambda: all(each.done() for each in sending))
+            for status, content in (each.result() for each in sending):
+                if status not in (200, 400):
+                    self.failures.append(f"A request that is slow to prepare got {status}: {content[:200]!r}")
+            return pause
 
-def _response_text(answer: Json) -> str:
-    if answer.get("type") == "response.output_text.delta":
-        return str(answer["delta"])
-    return "".join(part["text"] for item in answer.get("output", ()) for part in item["content"])
+        return max(pause_beside([body]) for body in bodies), pause_beside(bodies)
 
-
-def _anthropic_text(answer: Json) -> str:
-    return "".join(block.get("text", "") for block in [*answer.get("content", ()), answer.get("delta", {})])
-
-
-ROUTES = {
-    "/v1/chat/completions": Route(_chat, _choice_text),
-    "/v1/completions": Route(lambda prompt: {"prompt": prompt}, _choice_text),
-    "/v1/responses": Route(lambda prompt: {"input": prompt}, _response_text),
-    "/v1/messages": Route(_chat, _anthropic_text),
-    "/api/chat": Route(_chat, lambda answer: answer["message"]["content"]),
-    "/api/generate": Route(lambda prompt: {"prompt": prompt}, lambda answer: answer["response"]),
-}
-OTHER_ROUTES = ("/health", "/v1/models", "/props", "/metrics", "/api/tags", "/api/ps", "/", "/absent")
-
-
-class Case(NamedTuple):
-    path: str
-    body: Json
-    alone: tuple[int, str]  # the status and the text
-
-
-class Client:
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def _send(self, number: int) -> None:
+        with self._noting_failures():
+            self.traffic.send(number)
+        self._progress.update()
 
     @contextmanager
-    def sent(self, path: str, body: bytes | None, length: int | None = None) -> Iterator[http.client.HTTPConnection]:
-        with closing(http.client.HTTPConnection("127.0.0.1", self._port, timeout=600)) as connection:
-            headers = {"Content-Length": str(length)} if length else {}
-            connection.request("GET" if body is None else "POST", path, body, headers)
-            yield connection
-
-    def raw(self, path: str, body: bytes | None = None) -> tuple[int, bytes]:
-        with self.sent(path, body) as connection:
-            response = connection.getresponse()
-            return response.status, response.read()
-
-    def ask(self, path: str, body: Json) -> tuple[int, str]:
-        status, raw = self.raw(path, json.dumps(body).encode())
-        events = [json.loads(event) for event in re.findall(rb"^(?:data: )?(\{.*)", raw, re.MULTILINE)]
-        if status == 200 and any(event.get("error") or event.get("type") == "response.failed" for event in events):
-            return 500, ""
-        return status, "".join(map(ROUTES[path].text_of, events)) if status == 200 else ""
-
-
-def make_cases(client: Client) -> list[Case]:
-    """Of each route's prompts, one nearly fills the context and one overflows it."""
-    chance = random.Random(0)
-    cases = []
-    for path, route in ROUTES.items():
-        for number in range(CASES_PER_ROUTE):
-            start = " ".join(chance.choices(WORDS, k=4))
-            body = {"temperature": 1, "seed": len(cases), "max_tokens": REPLY_TOKENS, "stream": False}
-            lengths = range(CONTEXT, 0, -4) if number == 0 else [2 * CONTEXT if number == 1 else 0]
-            for length in lengths:
-                whole = body | route.fields(start + " a" * length)
-                if (alone := client.ask(path, whole))[0] == 200:
-                    break
-            cases.append(Case(path, whole, alone))
-    return cases
-
-
-def one_request(client: Client, cases: list[Case], number: int) -> tuple[str, str | None]:
-    """What kind it was, and what went wrong."""
-    chance = random.Random(number)
-    (kind,) = chance.choices(["reply", "hang-up", "bad body", "other route"], [12, 3, 4, 1])
-    path, body, alone = chance.choice(cases)
-    body = {**body, "stream": chance.random() < 0.5, "draft_tokens": chance.choice(["auto", "auto", 0, 4])}
-    raw = json.dumps(body).encode()
-    if kind == "reply":
-        answer = client.ask(path, body)
-        return kind if alone[0] == 200 else "overflow", None if answer == alone else f"{path}: {answer} for {alone}"
-    if kind == "hang-up":
-        # In the middle of the body, while it waits, or while a long reply is being written.
-        raw = json.dumps({**body, "max_tokens": CONTEXT}).encode()
-        with client.sent(path, raw[:-9] if chance.random() < 0.2 else raw, len(raw)):
-            time.sleep(chance.choice([0, 0.02, 0.5]))
-        return kind, None
-    if kind == "bad body":
-        spoiled = {**body, chance.choice([*body, "tools", "stop", "json_schema"]): chance.choice(BAD_VALUES)}
-        raw = chance.choice(
-            [raw[: chance.randrange(len(raw))], chance.randbytes(99), *[json.dumps(spoiled).encode()] * 3]
-        )
-        status, _ = client.raw(path, raw)
-    else:
-        status, _ = client.raw(path := chance.choice(OTHER_ROUTES))
-    return kind, f"{path}: status {status} for {raw[:200]!r}" if status >= 500 else None
-
-
-def at_rest(client: Client, server: psutil.Process) -> tuple[int, int]:
-    """The resident bytes and open files of the server's processes, once it has no request left."""
-    deadline = time.monotonic() + 60
-    while b"llamacpp:requests_processing 0" not in client.raw("/metrics")[1]:
-        if time.monotonic() > deadline:
-            sys.exit("FAILED: requests are still open a minute after their clients left.")
-        time.sleep(0.1)
-    time.sleep(0.5)
-    processes = [server, *server.children(recursive=True)]
-    files = sum(process.num_handles() if psutil.WINDOWS else process.num_fds() for process in processes)
-    return sum(process.memory_info().rss for process in processes), files
-
-
-@contextmanager
-def serving(arguments: list[str], log: Path) -> Iterator[tuple[Client, psutil.Process]]:
-    command = [sys.executable, "-m", "localspec", "serve", *arguments, "--port", "0", "--ctx-size", str(CONTEXT)]
-    with log.open("wb") as output, subprocess.Popen(command, stderr=output) as server:
+    def _noting_failures(self) -> Iterator[None]:
         try:
-            while not (found := re.search(rb":(\d+)/v1", log.read_bytes())):
-                if server.poll() is not None:
-                    sys.exit(f"The server did not start:\n{log.read_text(errors='replace')[-1000:]}")
-                time.sleep(0.1)
-            yield Client(int(found[1])), psutil.Process(server.pid)
-        finally:
-            server.terminate()
+            yield
+        except StressError as error:
+            self.failures.append(str(error))
+        except (OSError, http.client.HTTPException) as error:
+            self.failures.append(f"The server dropped a client: {error!r}")
 
 
-def stress(client: Client, server: psutil.Process, requests: int, clients: int) -> list[str]:
-    cases = make_cases(client)
-    kinds = Counter[str]()
-    faults = []
-    levels = []
-    if len(texts := {case.alone[1] for case in cases}) < len(cases) / 3:
-        sys.exit(f"This model gave only {len(texts)} different replies, so a mix-up could go unseen. Use another.")
-    with ThreadPoolExecutor(clients) as pool, tqdm(total=requests, unit=" requests", disable=None) as progress:
-        for phase in range(PHASES):
-            numbers = range(requests * phase // PHASES, requests * (phase + 1) // PHASES)
-            for kind, fault in pool.map(lambda number: one_request(client, cases, number), numbers):
-                kinds[kind] += 1
-                faults += [fault] if fault else []
-                progress.update()
-            levels.append(at_rest(client, server))
+def _finish(futures: Sequence[Future]) -> None:
+    for future in futures:
+        future.result()
+
+
+def _longest_pause(client: Client, is_over: Callable[[], bool]) -> float:
+    """Between the events of one stream after another, so the wait for a stream's first token counts too."""
+    body = json.dumps({**chat("Tell me a long story."), "temperature": 0, "max_tokens": 100, "stream": True}).encode()
+    times = [time.monotonic()]
+    while not is_over():
+        with client.sent(CHAT, body) as connection:
+            times += [time.monotonic() for line in connection.getresponse() if b'"content"' in line]
+    return max((later - earlier for earlier, later in itertools.pairwise(times)), default=0)
+
+
+def run(server: Server, options: argparse.Namespace) -> list[str]:
+    """Prints the figures, and returns the failures."""
+    faults = {name: FAULTS[name] for name in options.faults if FAULTS[name].is_possible(server)}
+    among_faults = options.requests * 2 // 5 if faults else 0
+    with ThreadPoolExecutor(options.clients) as pool, tqdm(total=options.requests, disable=None) as progress:
+        stress = Stress(server, pool, progress)
+        for at, (name, fault) in enumerate(faults.items()):
+            stress.faulty_phase(range(at, among_faults, len(faults)), name, fault)
+        log_length = len(server.said())
+        stress.warm_up()
+        calm = range(among_faults, options.requests)
+        levels = [stress.calm_phase(calm[at::CALM_PHASES]) for at in range(CALM_PHASES)]
+        pauses = stress.longest_pauses()
     sizes, files = zip(*levels, strict=True)
-    print(
-        f"{requests:,} requests from {clients} clients: {', '.join(f'{n} {kind}' for kind, n in kinds.most_common())}"
-    )
-    print(f"After each quarter: {', '.join(f'{size / 1e6:.0f}' for size in sizes)} MB; {files} open files")
-    faults += ["memory grew"] if sizes[-1] > sizes[0] * (1 + GROWTH_SHARE) + GROWTH_BYTES else []
-    return faults + (["open files grew"] if files[-1] > files[0] else [])
+    longest_wait = max(server.client.waits)
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in stress.traffic.kinds.most_common())
+    print(f"{options.requests:,} requests from {options.clients} clients: {kinds}")
+    print(f"Faults injected: {', '.join(faults) or 'none'}")
+    print(f"Requests that got a true error first: {len(stress.traffic.retried)}")
+    print(f"Longest wait for an answer: {longest_wait:.1f} s")
+    print(f"After each phase without faults: {', '.join(f'{size / 1e6:.0f}' for size in sizes)} MB; {files} open files")
+    print(f"Longest pause in a stream: {pauses[0]:.2f} s beside one slow preparation, {pauses[1]:.2f} s beside all")
+    said = server.said()
+    checks = {
+        "a request waited past its deadline": longest_wait > DEADLINE_SECONDS,
+        "memory grew": sizes[-1] > sizes[0] * (1 + GROWTH_SHARE) + GROWTH_BYTES,
+        "open files grew": files[-1] > files[0],
+        "a stream paused for too long": max(pauses) > options.max_pause,
+        f"the server said:\n{said[-2000:]}": "Traceback" in said or "Loading the model again" in said[log_length:],
+    }
+    return stress.failures + [failure for failure, has_happened in checks.items() if has_happened]
+
+
+def _fault_names(text: str) -> list[str]:
+    names = [] if text == "none" else text.split(",")
+    if unknown := set(names) - FAULTS.keys():
+        raise argparse.ArgumentTypeError(f"there is no fault {min(unknown)!r}")
+    return names
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Any other arguments go to localspec serve.")
+    epilog = f"Any other arguments go to localspec serve, the model first. By default: {' '.join(USUAL_SERVER)}"
+    parser = argparse.ArgumentParser(description=__doc__, epilog=epilog, allow_abbrev=False)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=16, choices=range(1, 65), metavar="N")
+    parser.add_argument("--faults", type=_fault_names, default=list(FAULTS), help=f"none, or of {','.join(FAULTS)}")
+    parser.add_argument("--max-pause", type=float, default=2, metavar="SECONDS")
     options, for_server = parser.parse_known_args()
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder, "server.log")
-        with serving(for_server or ["smollm2-135m", "--draft", "smollm2-135m-q4"], log) as (client, server):
-            faults = stress(client, server, options.requests, options.clients)
-        said = log.read_text(errors="replace")
-    faults += [f"the server said:\n{said[-2000:]}"] if re.search("Traceback|Loading the model again", said) else []
-    for fault in faults[:20]:
-        print(f"FAILED: {fault}")
-    print(f"{len(faults)} faults")
-    sys.exit(1 if faults else 0)
+    if not for_server or for_server[0].startswith("-"):
+        for_server = [*USUAL_SERVER, *for_server]
+    model, *arguments = for_server
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serving(resolve(model), [*arguments, "--ctx-size", str(CONTEXT)], Path(folder)) as server,
+    ):
+        failures = run(server, options)
+    for failure in failures[:20]:
+        print(f"FAILED: {failure}")
+    print(f"{len(failures)} failures")
+    sys.exit(1 if failures else 0)
 
 
 if __name__ == "__main__":
     try:
         main()
+    except (StressError, LocalspecError) as error:
+        sys.exit(f"FAILED: {error}")
     except (OSError, http.client.HTTPException) as error:
         sys.exit(f"FAILED: the server dropped a client: {error!r}")

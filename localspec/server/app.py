@@ -4,22 +4,20 @@ import base64
 import hashlib
 import re
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from importlib import resources
 from typing import Any
 
-import pydantic_core
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Scope
 
-from localspec.data.checks import check_json_size, without_lone_surrogates
 from localspec.data.options import ServerOptions
 from localspec.data.request import Settings
 from localspec.errors import InvalidInputError, LocalspecError
+from localspec.server.body import BodyReader
 from localspec.server.engine_client import EngineClient
 from localspec.server.generation import Generation
 from localspec.server.guard import Guard
@@ -35,22 +33,21 @@ from localspec.server.protocols import (
     responses,
 )
 from localspec.server.protocols.base import Translation, json_response, status_of
-from localspec.system import files
 
-MAX_BODY_BYTES = 16 * 2**20
 _EMBEDDING_PATHS = ("/v1/embeddings", "/embeddings", "/api/embed", "/api/embeddings")
 Handler = Callable[[Request], Awaitable[Response]]
 
 
 def create_app(engine: EngineClient, defaults: Settings, options: ServerOptions) -> ASGIApp:
     defaults = defaults.over(engine.loaded.defaults)
+    bodies = BodyReader()
     metrics = Metrics()
     card = ollama_models.Card(engine.loaded)
     page = _page()
 
     def generating(translate: Callable[[Any, Settings, str], Translation]) -> Handler:
         async def generate(request: Request) -> Response:
-            translation = translate(await _read_json(request), defaults, engine.loaded.info.name)
+            translation = await bodies.read(request, lambda body: translate(body, defaults, engine.loaded.info.name))
             if not translation.requests:
                 return json_response(translation.whole([]))
             return Generation(engine, translation, options.ping_seconds, metrics.count)
@@ -59,7 +56,7 @@ def create_app(engine: EngineClient, defaults: Settings, options: ServerOptions)
 
     def asking(translate: Callable[[Any, Settings], tuple[Tokenize, Callable[[Any], object]]]) -> Handler:
         async def ask(request: Request) -> Response:
-            question, shape = translate(await _read_json(request), defaults)
+            question, shape = await bodies.read(request, lambda body: translate(body, defaults))
             with engine.exchange(question) as exchange:
                 return json_response(shape((await exchange.answer(Tokens)).pieces))
 
@@ -109,21 +106,6 @@ def create_app(engine: EngineClient, defaults: Settings, options: ServerOptions)
     routes += [Route(path, handler, methods=["POST"]) for path, handler in posts.items()]
     app = Starlette(routes=routes, exception_handlers={LocalspecError: refuse, HTTPException: refuse})
     return Guard(app, options, _refusal)
-
-
-async def _read_json(request: Request) -> Any:
-    body = bytearray()
-    with suppress(ClientDisconnect):
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
-    text = files.decode(bytes(body), "The body")
-    check_json_size("The body", text)
-    try:
-        return pydantic_core.from_json(without_lone_surrogates(text), allow_inf_nan=False)
-    except ValueError as error:
-        raise InvalidInputError(f"The body is not valid JSON: {error}.") from error
 
 
 def _refusal(scope: Scope, error: Exception) -> Response:

@@ -72,11 +72,14 @@ def test_time_drafting_runs_every_set_up_to_the_same_text(tiny, tiny_draft):
 
 @needs_kernels
 def test_the_server_stands_up_to_stress(tiny, tiny_draft):
-    result = script("stress.py", "--requests", "400", tiny, "--draft", tiny_draft, "--gpu-layers", "0")
-    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "0 faults"), result.stdout
+    quick = ["--requests", "300", "--faults", "draft,memory,shortened", "--max-pause", "inf"]
+    result = script("stress.py", *quick, tiny, "--draft", tiny_draft, "--gpu-layers", "0")
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "0 failures"), result.stdout
 
 
 @needs_kernels
 def test_stress_notices_a_reply_that_is_not_the_requests_own(tiny, tiny_draft):
-    result = script("stress.py", "--requests", "40", tiny, "--draft", tiny_draft, "--accept", "top-k:99")
+    result = script(
+        "stress.py", "--requests", "40", "--faults", "none", tiny, "--draft", tiny_draft, "--accept", "top-k:99"
+    )
     assert (result.returncode, "FAILED: /" in result.stdout) == (1, True)

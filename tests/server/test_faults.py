@@ -113,6 +113,32 @@ def test_a_reply_goes_on_while_other_requests_are_being_prepared(slow_template, 
         assert not any(each.done() for each in preparing)
 
 
+PARSING_WAITS = """
+import os, time
+from localspec.system import files
+decode = files.decode
+def slowly(data, name):
+    if len(data) > 10**6:
+        open({sign!r}, "w").close()
+        while os.path.exists({sign!r}):
+            time.sleep(0.05)
+    return decode(data, name)
+files.decode = slowly
+"""
+
+
+def test_a_reply_goes_on_while_a_large_body_is_being_parsed(tiny, tmp_path):
+    sign = tmp_path / "parsing"
+    with serving(tiny, prelude=PARSING_WAITS.format(sign=str(sign))) as server, ThreadPoolExecutor() as pool:
+        parsing = pool.submit(post, server, unknown="a" * 10**6)
+        wait_until(sign.exists)
+        try:
+            answer = ask(server)
+        finally:
+            sign.unlink()
+        assert parsing.result().json()["choices"][0]["message"]["content"] == answer
+
+
 def test_a_preparation_that_never_ends_is_given_up_by_its_name(slow_template):
     with serving(slow_template, prelude=LESS_TIME_TO_PREPARE) as server:
         expected = ask(server)

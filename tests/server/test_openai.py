@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 import localspec
-from localspec.server.app import MAX_BODY_BYTES
+from localspec.server.body import MAX_BODY_BYTES
 from tests.support.agent import ANSWER, CALLS, THOUGHT, TOOLS
 
 HI = [{"role": "user", "content": "hi"}]
