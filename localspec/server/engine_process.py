@@ -207,5 +207,7 @@ def _as_failure(error: BaseException) -> LocalspecError:
         return error
     if isinstance(error, MemoryError):
         return UnavailableError("The engine ran out of memory. Free some, or lower --ctx-size.")
+    if isinstance(error, RuntimeError) and "start new thread" in str(error):  # Python has no class for this
+        return UnavailableError("The engine ran out of memory or threads. Free some, or lower --ctx-size.")
     log.error("Unexpected %r", error)
     return LocalspecError(f"The engine failed with {error!r}, which is a fault in localspec.")

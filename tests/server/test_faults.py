@@ -75,6 +75,17 @@ def test_an_engine_whose_listener_runs_out_of_memory_is_replaced(tiny):
         assert ask(server) == expected
 
 
+@on_linux
+def test_a_thread_that_cannot_start_blames_the_memory(tiny):
+    with serving(tiny) as server:
+        ask(server)
+        engine = engine_of(server)
+        limit = engine.memory_info().data + 4 * 2**20
+        engine.rlimit(psutil.RLIMIT_DATA, (limit, limit))
+        answer = post(server, grammar='root ::= "a"')
+        assert (answer.status_code, "out of memory or threads" in answer.text) == (503, True)
+
+
 def ticks_until_given_up(activities_at, limit=1000):
     watchdog = Watchdog()
     for tick in range(1, limit):
