@@ -73,7 +73,7 @@ def test_bad_messages(model, messages):
 
 @pytest.mark.parametrize(("length", "size"), [(255, "256 tokens"), (10**7, "10,000,000 characters")])
 def test_a_prompt_longer_than_the_context(model, length, size):
-    with pytest.raises(ContextOverflowError, match=f"{size}.* 256 tokens.*--ctx-size"):
+    with pytest.raises(ContextOverflowError, match=f"is 256 tokens.* has {size}.*--ctx-size"):
         model.complete("x" * length)
 
 
