@@ -96,9 +96,9 @@ class HeadSpec:
 
 def read_draft(path: Path, target: Header) -> Header | HeadSpec:
     """A draft model, or a head that fits. The target's own file stands for the head in it, if it has one."""
-    is_the_target = os.path.realpath(path) == os.path.realpath(target.path)
-    header = target if is_the_target else read_header(path, may_be_a_head=True)
-    if not (header.is_only_a_head or (is_the_target and header.head_kind)):
+    is_its_own = bool(target.head_kind) and os.path.realpath(path) == os.path.realpath(target.path)
+    header = target if is_its_own else read_header(path, may_be_a_head=True)
+    if not (is_its_own or header.is_only_a_head):
         return header
     spec = HeadSpec(header, target)
     if why := spec.why_unfit():

@@ -200,6 +200,17 @@ def target(architecture, *, strength=0.1, vocabulary=VOCABULARY, rare=None):
     return file
 
 
+def add_layer_embeddings(gemma):
+    """As the small Gemma 4 models have them."""
+    size = 64
+    gemma.settings["embedding_length_per_layer_input"] = size
+    shapes = {"token_embd": (gemma.vocabulary, LAYERS * size), "model_proj": (LAYERS * size, WIDTH)}
+    gemma.add("per_layer_", shapes | {"proj_norm": (size,)})
+    for layer in range(LAYERS):
+        gemma.add(f"blk.{layer}.", {"inp_gate": (size, WIDTH), "proj": (WIDTH, size)})
+        gemma[f"blk.{layer}.post_norm"] = np.full(WIDTH, 0.05)
+
+
 def _projection(name, width):
     """From an embedding and a state, side by side, to the state of the next place."""
     return np.hstack([noise(name, (WIDTH, WIDTH)) / 120, _shift(1)])[:width]
