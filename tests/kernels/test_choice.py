@@ -29,7 +29,7 @@ def test_the_self_test_passes(session):
     assert self_test.time_product(session.library, session.isa) > 0
 
 
-@pytest.mark.parametrize("swapped", [(2, 3), (9, 10), (14, 19)], ids=["products", "rows", "types"])
+@pytest.mark.parametrize("swapped", [(2, 3), (9, 10), (21, 26)], ids=["products", "rows", "types"])
 def test_the_self_test_notices_wrong_ids(swapped):
     wrong = Library(built_library(), ggml)
     (first, second) = swapped
