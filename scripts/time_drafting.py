@@ -26,12 +26,14 @@ from localspec.data.options import LoadOptions
 from localspec.data.request import Request, Settings
 from localspec.drafters.lookup import LookupDrafter
 from localspec.drafters.model import ModelDrafter
+from localspec.drafters.successors import SuccessorDrafter
 from localspec.engine.engine import Output
 from localspec.measure.prompts import Prompt, built_in, read_prompts
 
-# For `load`, with "hides_logits" to keep the target's from lookup, and "siblings" and "corrects" to turn those off.
+# For `load`, and these to turn a part off: hides_logits (from lookup), siblings, corrects, successors, prior, rejected.
 Options = Mapping[str, Any]
 PLAIN: Options = {"draft": None, "draft_tokens": 0}
+LOOKUP: Options = {"draft": None, "successors": False}
 
 
 class SetUp:
@@ -42,11 +44,20 @@ class SetUp:
         self._engine.target.max_branches *= rest.pop("siblings", True)
         uses_logits = not rest.pop("hides_logits", False)
         corrects = rest.pop("corrects", True)
+        uses_prior = rest.pop("prior", True)
+        learns_from_rejected = rest.pop("rejected", True)
+        if not rest.pop("successors", True):
+            self._engine = self._engine.variant(
+                [d for d in self._engine.drafters if not isinstance(d, SuccessorDrafter)]
+            )
         for drafter in self._engine.drafters:
             if isinstance(drafter, LookupDrafter):
                 drafter.uses_logits = uses_logits
             elif isinstance(drafter, ModelDrafter):
                 drafter.correction_weight *= corrects
+            elif isinstance(drafter, SuccessorDrafter):
+                drafter.prior.filled *= uses_prior
+                drafter.learns_from_rejected = learns_from_rejected
         self._settings = Settings(**rest)
         self.totals: Counter[str] = Counter()
         self.replies: list[tuple[int, ...]] = []
@@ -109,12 +120,9 @@ def compare(title: str, set_ups: Mapping[str, Options], shared: Options, prompts
 
 def parts(options: argparse.Namespace, _: Path) -> dict[str, dict[str, Options]]:
     draft = {"draft": options.draft}
-    no_logits = {"hides_logits": True}
     set_ups: dict[str, Options] = {
         "Plain decoding": PLAIN,
-        "Lookup in the request's own text": {"draft": None, "lookup_history": False, **no_logits},
-        "+ earlier replies": {"draft": None, **no_logits},
-        "+ the target's logits choose among matches": {"draft": None},
+        "Lookup": LOOKUP,
         "+ the draft model: everything": draft,
         "Everything but siblings": {**draft, "siblings": False},
         "Everything but correcting the draft's logits": {**draft, "corrects": False},
@@ -122,6 +130,19 @@ def parts(options: argparse.Namespace, _: Path) -> dict[str, dict[str, Options]]
         "Everything but the planner: 3 draft tokens": {**draft, "draft_tokens": 3},
     }
     return {"Set-up": set_ups | {f"Everything, with {name}": {"draft": name} for name in options.other_draft}}
+
+
+def no_model(options: argparse.Namespace, _: Path) -> dict[str, dict[str, Options]]:
+    """The prior counts only after `localspec prime`."""
+    set_ups: dict[str, Options] = {
+        "Plain decoding": PLAIN,
+        "Lookup, without the target's logits": {**LOOKUP, "hides_logits": True},
+        "Lookup": LOOKUP,
+        "+ the successor table": {"draft": None, "prior": False},
+        "+ the prior: everything": {"draft": None},
+        "Everything but learning from rejected tokens": {"draft": None, "rejected": False},
+    }
+    return {"No draft model": set_ups | {f"Everything, with {name}": {"draft": name} for name in options.other_draft}}
 
 
 def worst(options: argparse.Namespace, folder: Path) -> dict[str, dict[str, Options]]:
@@ -151,12 +172,12 @@ def vocabulary(_: argparse.Namespace, folder: Path) -> dict[str, dict[str, Optio
 
 
 def main() -> None:
-    studies = {study.__name__: study for study in (parts, worst, vocabulary)}
+    studies = {study.__name__: study for study in (parts, no_model, worst, vocabulary)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("studies", nargs="+", choices=studies)
     parser.add_argument("--model", default="smollm2")
     parser.add_argument("--draft", default="smollm2-135m-q4")
-    parser.add_argument("--other-draft", action="append", default=[], metavar="MODEL", help="for parts; repeatable")
+    parser.add_argument("--other-draft", action="append", default=[], metavar="MODEL", help="repeatable")
     parser.add_argument("--prompts", type=Path, help="default: those of localspec bench")
     parser.add_argument("--count", type=int, default=10, choices=range(1, 1000), metavar="N", help="prompts to run")
     parser.add_argument("--max-tokens", type=int, default=128)

@@ -10,6 +10,7 @@ import numpy as np
 
 from localspec.api import timing
 from localspec.api.drafts import Draft, head_draft, layers_of, model_draft, passes_its_trial, unless_it_fails
+from localspec.api.priming import Primer
 from localspec.backend import devices, fit, trial
 from localspec.backend.context import Context
 from localspec.backend.header import Header, read_header
@@ -24,6 +25,7 @@ from localspec.data.options import LoadOptions
 from localspec.drafters.bridge import BridgedDrafter
 from localspec.drafters.grammar import GrammarDrafter
 from localspec.drafters.lookup import LookupDrafter
+from localspec.drafters.successors import SuccessorDrafter
 from localspec.engine.engine import Engine
 from localspec.errors import InvalidInputError
 from localspec.hub.pair import ModelFiles, model_files
@@ -53,6 +55,7 @@ class LoadedModel(NamedTuple):
     info: ModelInfo
     weights: Sequence[Weights]
     defaults: Mapping[str, Any]  # the model's own, for `Settings.over`
+    primer: Primer | None  # if the prior is of use
 
     def check_files(self) -> None:
         for each in self.weights:
@@ -136,29 +139,33 @@ def _load(
         is_bridged=bool(draft and isinstance(draft.drafter, BridgedDrafter)),
         draft_head=draft.head_kind if draft else None,
         layers=layers_of(weights),
+        cpu_expert_layers=weights.placement.cpu_expert_layers,
         draft_layers=draft.layers if draft else {},
         estimated_bytes={"RAM": plan.ram, **plan.vram},
         chat_format=prompter.summary,
     )
+    # A draft that shares the target's tokens knows all that the prior does.
+    primer = Primer(target, options.prime_after) if options.lookup and (not draft or info.is_bridged) else None
     engine = Engine(
         target=target,
         tokenizer=weights.vocabulary,
         prompter=prompter,
         planner=planner,
         frozen_planner=None if info.identical_to_plain else frozen_planner,
-        drafters=_drafters(options, target, draft),
+        drafters=_drafters(options, target, draft, primer),
         parallel=options.parallel,
         sequences=options.sequences,
     )
     all_weights = [each.weights for each in (target, draft) if each]
-    return LoadedModel(engine, info, all_weights, {**_sampling_defaults(header), **modelfile.options})
+    return LoadedModel(engine, info, all_weights, {**_sampling_defaults(header), **modelfile.options}, primer)
 
 
-def _drafters(options: LoadOptions, target: Context, draft: Draft | None) -> list[Drafter[Any]]:
+def _drafters(options: LoadOptions, target: Context, draft: Draft | None, primer: Primer | None) -> list[Drafter[Any]]:
     """The cheapest first."""
     return [
         GrammarDrafter(),
         LookupDrafter(target.weights.vocabulary, target.context_size, uses_text=options.lookup),
+        *([SuccessorDrafter(primer.prior)] if primer else []),
         *([draft.drafter] if draft else []),
     ]
 

@@ -53,6 +53,8 @@ class Model:
         with ExitStack() as resources:
             loaded = load_model(options, resources)
             self._shared = SharedEngine(loaded.engine, resources.pop_all())
+        if options.prime_after and loaded.primer:
+            self._shared.prime_when_idle(loaded.primer)
         self.info = loaded.info
         self._defaults = defaults.over(loaded.defaults)
 

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from localspec.data.events import Event
@@ -14,6 +14,7 @@ from localspec.system import forks
 from localspec.system.interrupts import interrupts_deferred
 
 if TYPE_CHECKING:
+    from localspec.api.priming import Primer
     from localspec.engine.engine import Engine, Output
     from localspec.speculation.request_state import RequestState
 
@@ -30,6 +31,7 @@ class SharedEngine:
         self._users = 0
         self._is_closed = False
         self._inboxes: dict[RequestState, _Inbox] = {}
+        self._primer: Primer | None = None
 
     @contextmanager
     def in_use(self) -> Iterator["Engine"]:
@@ -56,10 +58,31 @@ class SharedEngine:
             return
         with self._changed:
             self._is_closed = True
+            self._changed.notify_all()
             self._changed.wait_for(lambda: not self._users)
             self._free()
 
+    def prime_when_idle(self, primer: "Primer") -> None:
+        """Starts a thread, which lasts until the priming is done or `close` is called."""
+        self._primer = primer
+        threading.Thread(target=self._prime, args=[primer], daemon=True).start()
+
+    def _prime(self, primer: "Primer") -> None:
+        with suppress(LocalspecError):  # the model is closed
+            while (seconds := primer.seconds_until_idle()) is not None:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._is_closed, seconds)
+                with self.in_use(), self._stepping:
+                    if self._inboxes:
+                        primer.note_use()
+                    primer.fill_if_idle()
+
+    def _note_use(self) -> None:
+        if self._primer:
+            self._primer.note_use()
+
     def _events(self, request: Request) -> Generator[Event, None, None]:
+        self._note_use()
         with self.in_use() as engine:
             state = engine.prepare(request)
         inbox = self._inboxes[state] = deque()
@@ -76,6 +99,7 @@ class SharedEngine:
                 event = received
                 yield event
         finally:
+            self._note_use()
             engine.cancel(state)
             del self._inboxes[state]
 

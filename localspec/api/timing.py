@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 
 from localspec.backend.context import Context
+from localspec.backend.experts import expert_bytes
+from localspec.backend.header import Header
 from localspec.backend.placement import Placement
 from localspec.contracts.backend import Chunk
 from localspec.speculation import costs
@@ -13,7 +15,7 @@ from localspec.speculation import costs
 def model_costs(context: Context) -> costs.CostCurve:
     seconds = _seconds(lambda: context.forward([Chunk(0, [0], 1)]), lambda: context.rewind(0, ()))
     replays_from = 1 + context.snapshots if context.weights.is_recurrent else math.inf
-    slopes = _slopes(context.weights.placement)
+    slopes = _with_any_experts(_slopes(context.weights.placement), context.weights.header)
     return costs.CostCurve(seconds, slopes, replays_from=replays_from, samples=not context.takes_drafts)
 
 
@@ -33,3 +35,12 @@ def _seconds(one_pass: Callable[[], object], undo: Callable[[], object]) -> floa
 
 def _slopes(placement: Placement) -> tuple[float, ...]:
     return costs.OUR_KERNELS if placement.isa else costs.GPU if placement.gpu else costs.STOCK_CPU
+
+
+def _with_any_experts(slopes: tuple[float, ...], header: Header) -> tuple[float, ...]:
+    experts = expert_bytes(header)
+    used_share = header.number("expert_used_count") / max(header.number("expert_count"), 1)
+    if not (experts and 0 < used_share < 1):
+        return slopes
+    read = used_share * experts
+    return costs.with_experts(slopes, used_share, read / (read + header.weight_bytes - experts))

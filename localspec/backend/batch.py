@@ -9,8 +9,8 @@ PADDING = 0  # any token will do
 
 
 class NativeBatch:
-    def __init__(self, size: int, max_branches: int) -> None:
-        self.native = llama.llama_batch_init(size, 0, 1 + max_branches)
+    def __init__(self, size: int, max_sequences: int) -> None:
+        self.native = llama.llama_batch_init(size, 0, max_sequences)
         self.length = 0
         # Each look at a field of the batch would make a new ctypes object.
         self._tokens = self.native.token
@@ -58,6 +58,17 @@ class NativeBatch:
                     count = self._sequence_counts[at]
                     self._sequences[at][count] = branch_ids[lane - 1]
                     self._sequence_counts[at] = count + 1
+
+    def fan_out(self, prefix: Sequence[int], tokens: Sequence[int], sequences: Sequence[int]) -> None:
+        """The whole batch: the prefix in all of the sequences, and then a token in each."""
+        self.length = 0
+        self.add(Chunk(sequences[0], prefix, 0, tokens, [ROOT] * len(tokens)), 0)
+        for at in range(len(prefix)):
+            self._sequence_counts[at] = len(tokens)
+        for index, sequence in enumerate(sequences):
+            for at in range(len(prefix)):
+                self._sequences[at][index] = sequence
+            self._sequences[len(prefix) + index][0] = sequence
 
     def close(self) -> None:
         llama.llama_batch_free(self.native)

@@ -39,7 +39,7 @@ class Branches:
     def fork(self, trunk: int, length: int, count: int) -> None:
         """Makes the first `count` hold what `trunk` does, which is `length` tokens."""
         if trunk != self._trunk:
-            self.truncate(self._trunk, 0)
+            self.clear()
             self._trunk = trunk
         first = llama.llama_memory_seq_pos_min(self._memory, trunk) if self._has_window else 0
         self._in_use = count
@@ -70,6 +70,9 @@ class Branches:
             if length < held or number < self._in_use:
                 self._cut(branch, min(held, length))
         self._in_use = 0
+
+    def clear(self) -> None:
+        self.truncate(self._trunk, 0)
 
     def _cut(self, branch: int, length: int) -> None:
         llama.llama_memory_seq_rm(self._memory, branch, length, -1)

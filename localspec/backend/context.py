@@ -12,7 +12,7 @@ from localspec.backend.native import FloatRows, get_logits, ggml, llama, logged_
 from localspec.backend.opening import batch_size, context_parameters, open_context, open_session
 from localspec.backend.snapshots import snapshot_count
 from localspec.backend.taps import Taps
-from localspec.contracts.backend import Chunk, ChunkResult, shared_prefix
+from localspec.contracts.backend import Chunk, ChunkResult, Logits, shared_prefix
 from localspec.data.request import MAX_DRAFT_TOKENS
 from localspec.errors import ModelError, PassError
 from localspec.system.interrupts import interrupts_deferred
@@ -42,18 +42,18 @@ class Context:
         self.vocabulary_size = weights.vocabulary.size
         self.batch_size = batch_size(placement, size)
         self._max_rows = min(self.batch_size, sequences * (MAX_DRAFT_TOKENS + 1))
-        # Our attention takes a tree in its one pass over the cache. llama.cpp wants a row for each sequence.
-        can_branch = placement.isa and not placement.offload and not weights.is_recurrent
+        # llama.cpp wants a row for each sequence.
+        can_branch = takes_drafts and not weights.is_recurrent
         self.max_branches = min(_MAX_BRANCHES, max(self._max_rows - sequences, 0)) if can_branch else 0
         self._cells = Cells(sequences)
         self._uncommitted: dict[int, tuple[Sequence[int], list[int]]] = {}  # the last pass's drafts, and their lanes
         self._logits = FloatRows(self._max_rows, self.vocabulary_size)
-        self._batch = NativeBatch(self.batch_size, self.max_branches)
+        self._batch = NativeBatch(self.batch_size, sequences + self.max_branches)
         self.session = open_session(placement, threads)
         self.handle = 0
         params = context_parameters(placement, size, threads, self.session)
         params.n_seq_max = sequences + self.max_branches
-        params.kv_unified = bool(placement.isa) or sequences > 1  # a lone one on stock kernels runs as in llama-server
+        params.kv_unified = bool(placement.isa) or params.n_seq_max > 1
         params.n_outputs_max = self._max_rows
         params.type_k = params.type_v = ggml.type_ids[cache_type]
         params.n_rs_seq = snapshot_count(weights.header, placement, sequences) if takes_drafts else 0
@@ -154,6 +154,31 @@ class Context:
             llama.llama_memory_seq_rm(self._memory, sequence, start + len(path), -1)
         self._branches.prune(start)
         cached += [draft[node] for node in path]
+
+    def fan_out_room(self, prefix_length: int) -> int:
+        """How many tokens `fan_out` takes now. It uses only sequences and cells that hold nothing."""
+        if self._checkpoints or not prefix_length:
+            return 0
+        cells = min(self.batch_size, self.context_size - self.used_cells()) - prefix_length
+        return max(min(len(self._spare_sequences()), self._max_rows, cells), 0)
+
+    def fan_out(self, prefix: Sequence[int], tokens: Sequence[int]) -> Logits:
+        """The logits after the prefix and each token by itself, in one pass. Nothing stays in the cache."""
+        self._drop_uncommitted()
+        if not 0 < len(tokens) <= self.fan_out_room(len(prefix)):
+            raise ValueError(f"there is room for {self.fan_out_room(len(prefix))} tokens after the prefix")
+        self._branches.clear()
+        sequences = self._spare_sequences()[: len(tokens)]
+        self._batch.fan_out(prefix, tokens, sequences)
+        try:
+            self._decode()
+            return self._logits.at(get_logits(self.handle))[: len(tokens)]
+        finally:
+            for sequence in sequences:
+                llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
+
+    def _spare_sequences(self) -> list[int]:
+        return [*(sequence for sequence, tokens in enumerate(self._cells.tokens) if not tokens), *self._branches.ids]
 
     def close(self) -> None:
         if self.handle:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from localspec.backend import devices, rpc
 from localspec.backend.devices import Device
+from localspec.backend.experts import expert_bytes
 from localspec.backend.header import Header
 from localspec.backend.heads import HeadSpec
 from localspec.backend.memory import Footprint, Need
@@ -100,6 +101,7 @@ class _Fitter:
         elif draft:
             self._footprints[id(draft)] = Footprint(draft, takes_drafts=False)
         self._free = {device.name: device.free_bytes for device in budget.devices}
+        self._has_experts = expert_bytes(target) > 0
         is_kernel_named = options.kernel not in ("auto", "off")
         self.asked_layers = 0 if options.gpu_layers is None and is_kernel_named else options.gpu_layers
 
@@ -109,7 +111,8 @@ class _Fitter:
             return context_size
         sizes = range(context_size, min(context_size, _MIN_CONTEXT_FOR_SPEED) - 1, -_CONTEXT_STEP)
         everything = self._spread(layer_count(self._target), self._budget.devices)
-        return next((size for size in sizes if self._fits(self._target, everything, size, {})), context_size)
+        experts = self._options.n_cpu_moe or 0
+        return next((size for size in sizes if self._fits(self._target, everything, size, {}, experts)), context_size)
 
     def longest(self, shortest: int, longest: int, ram: int) -> Plan | None:
         sizes = [*range(longest, shortest, -_CONTEXT_STEP), shortest]
@@ -145,8 +148,9 @@ class _Fitter:
 
     def _at(self, context_size: int) -> Plan:
         vram: dict[str, int] = {}
-        offload = self._offload(self._target, self.asked_layers, context_size, self._budget.devices, vram)
-        target = place(self._target, self._options.kernel, offload)
+        experts = self._cpu_expert_layers(context_size)
+        offload = self._offload(self._target, self.asked_layers, context_size, self._budget.devices, vram, experts)
+        target = place(self._target, self._options.kernel, offload, experts if offload else 0)
         draft = None
         draft_size = 0
         ram = self._claim(self._target, target, context_size, vram)
@@ -154,7 +158,8 @@ class _Fitter:
             draft = target
             draft_size = context_size
             if not self._draft.is_in_the_target:
-                draft = replace(target, offload=self._head_offload(self._draft.header, target, context_size, vram))
+                offload = self._head_offload(self._draft.header, target, context_size, vram)
+                draft = replace(target, offload=offload, cpu_expert_layers=0)
                 ram += self._claim(self._draft.header, draft, context_size, vram)
         elif self._draft:
             draft_size = _trained_context(self._draft, context_size)
@@ -172,6 +177,19 @@ class _Fitter:
             ram += self._claim(self._draft, draft, draft_size, vram)
         return Plan(context_size, target, draft, draft_size, ram, vram)
 
+    def _cpu_expert_layers(self, context_size: int) -> int:
+        """The fewest with which all the rest fits on the GPUs. Experts gain least there, as a token reads few."""
+        blocks = self._target.number("block_count") if self._has_experts else 0
+        if self._options.n_cpu_moe is not None:
+            return min(self._options.n_cpu_moe, blocks)
+        gpus = self._budget.devices
+        # Each such layer would cross the network twice, or free memory that the CPU then takes.
+        if self.asked_layers is not None or any(gpu.is_remote or gpu.shares_ram for gpu in gpus):
+            return 0
+        everything = self._spread(layer_count(self._target), gpus)
+        fitting = (count for count in range(blocks) if self._fits(self._target, everything, context_size, {}, count))
+        return next(fitting, blocks)
+
     def _head_offload(self, header: Header, target: Placement, context_size: int, taken: dict[str, int]) -> Offload:
         """All of it goes to the device with the target's output, which it may borrow, or none of it does."""
         offload = [(device, layer_count(header)) for device, _ in target.offload[-1:]]
@@ -179,13 +197,19 @@ class _Fitter:
         return offload if asked or (asked is None and self._fits(header, offload, context_size, taken)) else ()
 
     def _offload(
-        self, header: Header, asked: int | None, context_size: int, among: Sequence[Device], taken: dict[str, int]
+        self,
+        header: Header,
+        asked: int | None,
+        context_size: int,
+        among: Sequence[Device],
+        taken: dict[str, int],
+        experts: int = 0,
     ) -> Offload:
         max_layers = layer_count(header) if among else 0
         if asked is not None:
             return self._spread(max_layers if asked < 0 else min(asked, max_layers), among)
         choices = (self._spread(layers, among) for layers in range(max_layers, 0, -1))
-        return next((offload for offload in choices if self._fits(header, offload, context_size, taken)), ())
+        return next((offload for offload in choices if self._fits(header, offload, context_size, taken, experts)), ())
 
     def _spread(self, layers: int, among: Sequence[Device]) -> Offload:
         """In proportion to the devices' free memory."""
@@ -193,8 +217,10 @@ class _Fitter:
         ends = [round(layers * sum(shares[:count]) / sum(shares)) if count else 0 for count in range(len(among) + 1)]
         return [(at, end - start) for at, start, end in zip(among, ends, ends[1:], strict=False) if end > start]
 
-    def _fits(self, header: Header, offload: Offload, context_size: int, taken: dict[str, int]) -> bool:
-        sizes = self._need(header, Placement(offload), context_size).devices
+    def _fits(
+        self, header: Header, offload: Offload, context_size: int, taken: dict[str, int], experts: int = 0
+    ) -> bool:
+        sizes = self._need(header, Placement(offload, cpu_expert_layers=experts), context_size).devices
         return all(size + taken.get(at.name, 0) <= at.free_bytes for (at, _), size in zip(offload, sizes, strict=True))
 
     def _claim(self, header: Header, placement: Placement, context_size: int, vram: dict[str, int]) -> int:

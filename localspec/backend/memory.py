@@ -4,6 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
+from localspec.backend.experts import is_an_expert
 from localspec.backend.header import Header
 from localspec.backend.heads import HeadSpec
 from localspec.backend.opening import batch_size
@@ -33,6 +34,7 @@ class Need:
 @dataclass
 class _Layer:
     weights: int = 0
+    experts: int = 0  # the part of those
     cache_width: int = 0  # keys and values, for each token
     state: int = 0  # a recurrent layer's, in bytes for each sequence
 
@@ -51,6 +53,7 @@ class Footprint:
             found = _LAYER.fullmatch(name)
             if found and int(found[1]) < blocks:
                 self._layers[int(found[1])].weights += tensor.size
+                self._layers[int(found[1])].experts += tensor.size * is_an_expert(name)
                 shapes[int(found[1])][found[2].removesuffix(".weight")] = tensor.shape or (1,)
             elif name.startswith("output") or (header.is_only_a_head and not name.startswith("token_embd")):
                 self._layers[-1].weights += tensor.size
@@ -89,6 +92,10 @@ class Footprint:
             sizes[-1] += self._working(head.scored_entries(sequences) if is_narrow else batch, cells, copies * logits)
             outputs += logits + _hidden_state_bytes(head, batch, context_size, sequences)
 
+        experts_in_ram = 0
+        for index, layer in enumerate(self._layers[: placement.cpu_expert_layers]):
+            sizes[index] -= layer.experts
+            experts_in_ram += layer.experts
         on_devices = []
         end = len(sizes)
         for _, layers in reversed(placement.offload):
@@ -96,7 +103,7 @@ class Footprint:
             end -= layers
         checkpoints = _CHECKPOINTS * sequences * sum(layer.state for layer in self._layers)
         tables = _BYTES_PER_VOCABULARY_ENTRY * header.vocabulary_size
-        ram = self._embeddings + sum(sizes[:end]) + working + outputs + checkpoints + tables
+        ram = self._embeddings + experts_in_ram + sum(sizes[:end]) + working + outputs + checkpoints + tables
         return Need(ram, tuple(reversed(on_devices)))
 
     def _working(self, batch: int, cells: int, logits: int, input_copies: int = 1) -> int:

@@ -4,6 +4,7 @@ import ctypes
 import os
 from dataclasses import replace
 
+from localspec.backend.experts import cpu_overrides
 from localspec.backend.file_watch import FileWatch
 from localspec.backend.header import Header, not_a_text_generator, parts_of
 from localspec.backend.native import llama, logged_errors
@@ -29,6 +30,9 @@ class Weights:
         self._split = (ctypes.c_float * llama.llama_max_devices())(*(layers for _, layers in placement.offload))
         params.devices = ctypes.addressof(self._devices)
         params.tensor_split = self._split
+        if placement.cpu_expert_layers:
+            self._overrides = cpu_overrides(placement.cpu_expert_layers)
+            params.tensor_buft_overrides = ctypes.addressof(self._overrides)
         if placement.isa or in_place:
             # Our kernels read the file's own layout, and drop its pages once they have repacked them.
             params.use_extra_bufts = False

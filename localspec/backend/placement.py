@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from localspec.backend.devices import Device
 from localspec.backend.header import Header
@@ -24,6 +24,7 @@ class Placement:
     offload: Offload = ()
     isa: str | None = None
     why_not_our_kernels: str = ""
+    cpu_expert_layers: int = 0  # the first this many keep their experts on the CPU, even if they are offloaded
 
     @property
     def gpu_layers(self) -> int:
@@ -55,14 +56,15 @@ def runnable_instruction_sets() -> list[str]:
         return []
 
 
-def place(header: Header, kernel: str, offload: Offload = ()) -> Placement:
+def place(header: Header, kernel: str, offload: Offload = (), cpu_expert_layers: int = 0) -> Placement:
+    placement = Placement(offload, cpu_expert_layers=cpu_expert_layers)
     named = kernel not in ("auto", "off")
-    if Placement(offload).gpu_layers >= layer_count(header):
+    if placement.gpu_layers >= layer_count(header) and not cpu_expert_layers:
         if named:
             raise InvalidInputError(f"The {kernel} kernels run on the CPU alone. Drop --kernel, or lower --gpu-layers.")
-        return Placement(offload, why_not_our_kernels="the model is on the GPU")
+        return replace(placement, why_not_our_kernels="the model is on the GPU")
     if kernel == "off":
-        return Placement(offload, why_not_our_kernels="ours are turned off")
+        return replace(placement, why_not_our_kernels="ours are turned off")
     try:
         isa = _instruction_set(kernel)
         covered = sum(header.bytes_by_type[name.lower()] for name in kernel_library().formats)
@@ -71,5 +73,5 @@ def place(header: Header, kernel: str, offload: Offload = ()) -> Placement:
     except KernelsUnavailableError as error:
         if named:
             raise InvalidInputError(f"The {kernel} kernels cannot run: {error}. Use --kernel auto.") from error
-        return Placement(offload, why_not_our_kernels=f"ours cannot be used: {error}")
-    return Placement(offload, isa)
+        return replace(placement, why_not_our_kernels=f"ours cannot be used: {error}")
+    return replace(placement, isa=isa)

@@ -13,7 +13,15 @@ import click
 
 from localspec.api.model import Model
 from localspec.cli.conversation import Conversation
-from localspec.cli.model_options import MODEL_HELP, Command, announce, file_option, model_options, split_options
+from localspec.cli.model_options import (
+    MODEL_HELP,
+    Command,
+    announce,
+    file_option,
+    model_options,
+    prime_option,
+    split_options,
+)
 from localspec.data import wire
 from localspec.data.checks import check_json_size, checked_object
 from localspec.data.declarations import options_of
@@ -53,6 +61,7 @@ def _from_a_file(name: str, read: Callable[..., Any]) -> Callable[[Command], Com
 @_from_a_file("prediction", _text)
 @_from_a_file("json_schema", _schema)
 @_from_a_file("grammar", _text)
+@prime_option
 @model_options
 def chat(prompt: str | None, system: str | None, as_json: bool, show_drafts: bool, **values: Any) -> None:
     """Chat with a model, or answer one prompt."""

@@ -14,6 +14,7 @@ from localspec.cli.completion import completion
 from localspec.cli.doctor import doctor
 from localspec.cli.list_models import list_models
 from localspec.cli.pair import pair
+from localspec.cli.prime import prime
 from localspec.cli.pull import pull, rm
 from localspec.cli.serve import serve
 from localspec.cli.variables import add_variables
@@ -24,7 +25,7 @@ from localspec.system.terminal import printable, show_notices
 
 
 @click.group(
-    commands=[chat, serve, list_models, pull, rm, pair, bench, audit, doctor, worker, completion],
+    commands=[chat, serve, list_models, pull, rm, pair, prime, bench, audit, doctor, worker, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="localspec %(version)s")

@@ -56,6 +56,16 @@ def _parsed(kind: Kind, _context: click.Context, _option: click.Parameter, text:
         raise click.BadParameter(str(error)) from None
 
 
+prime_option = click.option(
+    "--prime-after",
+    type=click.IntRange(0, 10**6),
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    help="After this long without requests, and not on battery, do what `localspec prime` does; 0 for never.",
+)
+
+
 def loading_options(command: Command) -> Command:
     return click.argument("model", required=False, shell_complete=model_names)(_with_flags(command, LoadOptions))
 
@@ -99,8 +109,11 @@ def describe(info: ModelInfo, settings: Settings) -> str:
     total = sum(info.layers.values())
     on_cpu = info.layers.get("CPU", 0)
     places = [f"{total - on_cpu} of {total} layers on {info.gpu}"] if info.gpu else []
+    places += [f"the experts of {info.cpu_expert_layers} on the CPU"] if info.cpu_expert_layers else []
     places += [f"{info.kernel} kernels"] if info.kernel else []
-    hardware = ", ".join([*places, *([f"{info.threads} thread{'s' * (info.threads > 1)}"] if on_cpu else [])])
+    hardware = ", ".join(
+        [*places, *([f"{info.threads} thread{'s' * (info.threads > 1)}"] if on_cpu or info.cpu_expert_layers else [])]
+    )
     if settings.is_lossy:
         promise = f"LOSSY: {settings.accept} admits tokens that the model did not choose"
     elif info.rounding_caveat:

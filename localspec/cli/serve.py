@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from localspec.cli.model_options import MODEL_HELP, announce, flag_for, model_options, split_options
+from localspec.cli.model_options import MODEL_HELP, announce, flag_for, model_options, prime_option, split_options
 from localspec.cli.variables import as_given, is_from_a_variable
 from localspec.data.declarations import options_of
 from localspec.data.options import LoadOptions, ServerOptions
@@ -20,6 +20,7 @@ _ALIASES: dict[str, tuple[tuple[str, ...], type, object]] = {
     "ctx_size": (("-c",), int, 0),
     "gpu_layers": (("-ngl", "--n-gpu-layers"), str, "auto"),
     "draft_gpu_layers": (("-ngld", "--n-gpu-layers-draft"), str, "auto"),
+    "n_cpu_moe": (("-ncmoe",), int, None),
     "threads": (("-t",), int, -1),
     "parallel": (("-np",), int, -1),
     "temperature": (("--temp",), float, None),
@@ -57,6 +58,7 @@ def _llama_server_options(command: Any) -> Any:
     metavar="SECONDS",
     help="Keep a silent stream open with comments or events; 0 for a client that cannot skip them.",
 )
+@prime_option
 @model_options
 @_llama_server_options
 def serve(
@@ -71,8 +73,8 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's, Anthropic's and Ollama's APIs.
 
-    The sampling options are defaults, which a request can override. llama-server's -m, -md, -c, -ngl, -ngld, -t,
-    -np and --temp are taken too, and its --jinja and --metrics are always on.
+    The sampling options are defaults, which a request can override. llama-server's -m, -md, -c, -ngl, -ngld,
+    -ncmoe, -t, -np and --temp are taken too, and its --jinja and --metrics are always on.
     """
     options, settings = split_options({**_without_aliases(values), "spare_sequences": _SPARE_SEQUENCES})
     if api_key is not None and not api_key.strip():

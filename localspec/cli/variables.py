@@ -10,7 +10,7 @@ from localspec.data.options import LoadOptions
 from localspec.data.request import Settings
 
 _DECLARED = (*options_of(LoadOptions).values(), *options_of(Settings).values())
-_FOR_MODELS = ("model", "system", *(option.name for option in _DECLARED if option.has_variable))
+_FOR_MODELS = ("model", "system", "prime_after", *(option.name for option in _DECLARED if option.has_variable))
 _BY_COMMAND = {
     "serve": (*_FOR_MODELS, "host", "port", "api_key", "idle_unload"),
     # A draft would turn ranking into measuring.

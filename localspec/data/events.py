@@ -114,6 +114,7 @@ class ModelInfo:
     estimated_bytes: Mapping[str, int] = field(default_factory=dict)  # by device name, or "RAM"
     chat_format: str = ""  # how its thinking and calls are read, in words
     draft_head: str | None = None  # its kind, such as "MTP", if the draft is a head
+    cpu_expert_layers: int = 0  # the first this many keep their experts on the CPU
 
     @property
     def identical_to_plain(self) -> bool:

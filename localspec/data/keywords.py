@@ -47,6 +47,7 @@ class LoadKeywords(RequestOptions, total=False):
     cache_type: str
     gpu_layers: int | None
     draft_gpu_layers: int | None
+    n_cpu_moe: int | None
     rpc: str | Sequence[str]
     max_ram: float | None
     max_vram: float | None

@@ -91,6 +91,13 @@ class LoadOptions(Declared):
         has_variable=True,
     )
     draft_gpu_layers: int | None = option(None, integer(-1), "The same for the draft.", "N", has_variable=True)
+    n_cpu_moe: int | None = option(
+        None,
+        integer(0),
+        "The first N layers keep their experts on the CPU. Default: as few as let the rest fit on the GPU.",
+        "N",
+        has_variable=True,
+    )
     rpc: str | Sequence[str] = option(
         (), Kind(_checked_rpc), "Spread the model over these workers too.", "HOST:PORT,...", has_variable=True
     )
@@ -110,6 +117,7 @@ class LoadOptions(Declared):
         has_variable=True,
     )
     spare_sequences: int = 0  # for conversations that are between turns
+    prime_after: int = 0  # idle seconds, or 0 for never
 
     @property
     def sequences(self) -> int:

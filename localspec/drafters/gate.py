@@ -4,6 +4,8 @@ from localspec.speculation.drafter import Tip
 
 # With a forced length, a rival that is this likely is taken without asking the model.
 _SURE_ENOUGH = 0.75
+# A probe does not displace a rival that is likelier than this.
+_WEAK_RIVAL = 0.25
 # A reply is expected to go on for this many tokens, and as many again as it has had.
 _LIKELY_REST = 64
 # A rate is taken as if this many tokens with no gain had come first.
@@ -44,7 +46,7 @@ class Gate:
             self._first_remaining = self._first_remaining or request.remaining
             if self._expected_saving(request.remaining) >= prefill_seconds:
                 return True
-        is_idle = tip.path_probability == 1 and tip.width <= 2 and not tip.rival
+        is_idle = tip.path_probability == 1 and tip.width <= 2 and rival_probability < _WEAK_RIVAL
         if is_idle and planner.can_probe(prefill_seconds + pass_seconds):
             planner.note_probe()
             return True

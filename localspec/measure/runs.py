@@ -13,6 +13,7 @@ from localspec.contracts.backend import Backend, Chunk, Logits
 from localspec.data.events import Reply
 from localspec.data.request import Request, Settings
 from localspec.drafters.lookup import LookupDrafter
+from localspec.drafters.successors import SuccessorDrafter
 from localspec.engine.engine import Engine, Observer
 from localspec.measure.prompts import Prompt
 
@@ -41,7 +42,8 @@ def has_lookup(engine: Engine) -> bool:
 
 
 def without_lookup(engine: Engine) -> Engine:
-    return engine.variant([drafter for drafter in engine.drafters if not isinstance(drafter, LookupDrafter)])
+    kept = [drafter for drafter in engine.drafters if not isinstance(drafter, LookupDrafter | SuccessorDrafter)]
+    return engine.variant(kept)
 
 
 def without_the_draft_model(engine: Engine) -> Engine:

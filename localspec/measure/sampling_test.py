@@ -2,7 +2,7 @@
 
 We bet on each token before it is drawn: that it is the target's likeliest more, or less, often than the target says;
 the same for the tokens that the draft favours more than the target does; and that it leans towards the draft just as
-it would if a rejected draft token were replaced from the wrong distribution. If tokens follow the target, every bet is fair.
+it would if a rejected token were replaced from the wrong distribution. If tokens follow the target, every bet is fair.
 So by Ville's inequality the probability that the mean of our winnings ever reaches 1 / FALSE_ALARM_RATE is at most
 FALSE_ALARM_RATE, however the positions depend on one another.
 """

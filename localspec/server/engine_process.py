@@ -99,8 +99,7 @@ class _EngineProcess:
         engine = model.engine
         while True:
             while not (self._inbox.empty() and engine.is_busy):
-                self._progress.note_idle()
-                number, message = self._inbox.get()
+                number, message = self._next_message(model)
                 if isinstance(message, _Prepared) and number in self._open:
                     self._requests[number] = message.requests
                     for index, request in enumerate(message.requests):
@@ -112,6 +111,22 @@ class _EngineProcess:
                         engine.cancel(request)
             self._progress.note_step(engine)
             self._report(engine.step())
+
+    def _next_message(self, model: "LoadedModel") -> "tuple[int, ipc.Load | ipc.Cancel | _Prepared]":
+        """Primes while it waits."""
+        primer = model.primer
+        if primer:
+            primer.note_use()
+        self._progress.note_idle()
+        while primer and (seconds := primer.seconds_until_idle()) is not None:
+            with suppress(queue.Empty):
+                return self._inbox.get(timeout=seconds)
+            if self._open:
+                primer.note_use()
+            self._progress.note_step(model.engine)
+            primer.fill_if_idle()
+            self._progress.note_idle()
+        return self._inbox.get()
 
     def _report(self, outputs: "list[Output]") -> None:
         events: dict[int, list[tuple[int, Event]]] = {}

@@ -39,6 +39,17 @@ _TIMINGS_AT_ONCE = 4
 _SAMPLED_EVERY = 5
 
 
+def with_experts(slopes: tuple[float, ...], used_share: float, time_share: float) -> tuple[float, ...]:
+    """Each further token also reads those of its experts that no other token in the batch chose.
+
+    A token uses `used_share` of the experts, and alone it spends `time_share` of its pass on them.
+    """
+    return tuple(
+        max(slope, time_share * (1 - used_share) ** width + slope / 2)
+        for slope, width in zip(slopes, _KNOTS, strict=True)
+    )
+
+
 class CostCurve:
     """A Kalman filter over the curve's coefficients. Load moves them all together, so it learns that fastest.
 

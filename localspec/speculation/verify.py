@@ -27,6 +27,8 @@ class AcceptedPath:
 
     request: RequestState
     start: int  # the position of its chunk's first token
+    draft: DraftTree
+    logits: Logits  # the target's, until its next pass: after the root, and then after each node, accepted or not
     nodes: list[int] = field(default_factory=list)  # the draft tokens that stay in the KV cache
     tokens: list[VerifiedToken] = field(default_factory=list)  # those of the nodes, and one more
     events: list[Event] = field(default_factory=list)
@@ -34,11 +36,11 @@ class AcceptedPath:
 
 
 def verify(request: RequestState, draft: DraftTree, result: ChunkResult) -> AcceptedPath:
-    path = AcceptedPath(request, request.cached)
+    path = AcceptedPath(request, request.cached, draft, result.logits)
     request.last_logits = None
     if len(result.logits):
         try:
-            _walk(path, draft, result.logits)
+            _walk(path)
         except LocalspecError as error:
             request.error = error  # one request's grammar or bias must not end the others in its batch
     if result.hidden is not None:
@@ -47,9 +49,11 @@ def verify(request: RequestState, draft: DraftTree, result: ChunkResult) -> Acce
     return path
 
 
-def _walk(path: AcceptedPath, draft: DraftTree, logits: Logits) -> None:
+def _walk(path: AcceptedPath) -> None:
     """Commits tokens one by one, just as plain decoding would, for as long as the tree has each of them."""
     request = path.request
+    draft = path.draft
+    logits = path.logits
     node: int | None = ROOT
     while node is not None:
         children = draft.children(node)

@@ -99,30 +99,43 @@ def test_three_sequences_on_a_real_model(smol_135m, monkeypatch):
     check_sequences_against_solo_runs(smol_135m, monkeypatch)
 
 
-@needs_kernels
-@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
-def test_a_tree_takes_one_pass_and_any_path_can_be_kept(model, cache_type, monkeypatch):
+def walk_random_trees(context):
+    """Returns each node's text, with the logits that it got."""
     random = np.random.default_rng(1)
     seen = []
     texts = [TOKENS[:70], TOKENS[30:37]]
+    for turn, sequence in enumerate([0, 0, 0, 1, 1, 0, 0, 0, 0, 1, 0, 0]):
+        text = texts[sequence][: 20 if turn == 7 else None]
+        pending = text[context.rewind(sequence, text) :]
+        assert len(pending) == 1 or turn in (0, 3, 7)
+        draft = random.integers(3, 259, (turn * 5 + 9) % 13).tolist()
+        parents = [int(random.integers(max(node - 4, ROOT), node)) for node in range(len(draft))]
+        ((logits, _),) = context.forward([Chunk(sequence, pending, 1, draft, parents)])
+        paths = [[]]
+        for node, parent in enumerate(parents):
+            paths.append([*paths[parent + 1], node])
+        ends = [text + [draft[node] for node in path] for path in paths]
+        seen += zip(ends, logits.copy(), strict=True)
+        kept = random.integers(len(paths) // 2, len(paths))
+        context.commit(sequence, paths[kept])
+        assert context.cached(sequence) == ends[kept]
+        texts[sequence] = [*ends[kept], 5]
+    return seen
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+def test_a_tree_on_stock_kernels_gives_each_paths_logits(tmp_path, architecture):
+    with open_context(write_model(tmp_path / "m.gguf", architecture, weights="f32"), "off", sequences=2) as context:
+        for tokens, row in walk_random_trees(context):
+            assert np.abs(row - all_logits(context, tokens, 32)[-1]).max() < 0.03 * row.std()
+
+
+@needs_kernels
+@pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
+def test_a_tree_takes_one_pass_and_any_path_can_be_kept(model, cache_type, monkeypatch):
     with open_context(model, sequences=2, cache_type=cache_type) as shared:
         passes = count_passes(shared, monkeypatch)
-        for turn, sequence in enumerate([0, 0, 0, 1, 1, 0, 0, 0, 0, 1, 0, 0]):
-            text = texts[sequence][: 20 if turn == 7 else None]
-            pending = text[shared.rewind(sequence, text) :]
-            assert len(pending) == 1 or turn in (0, 3, 7)
-            draft = random.integers(3, 259, (turn * 5 + 9) % 13).tolist()
-            parents = [int(random.integers(max(node - 4, ROOT), node)) for node in range(len(draft))]
-            ((logits, _),) = shared.forward([Chunk(sequence, pending, 1, draft, parents)])
-            paths = [[]]
-            for node, parent in enumerate(parents):
-                paths.append([*paths[parent + 1], node])
-            ends = [text + [draft[node] for node in path] for path in paths]
-            seen += zip(ends, logits.copy(), strict=True)
-            kept = random.integers(len(paths) // 2, len(paths))
-            shared.commit(sequence, paths[kept])
-            assert shared.cached(sequence) == ends[kept]
-            texts[sequence] = [*ends[kept], 5]
+        seen = walk_random_trees(shared)
         assert len(passes) == 12
     with open_context(model, cache_type=cache_type) as solo:
         for tokens, row in seen:
@@ -142,9 +155,8 @@ def test_branches_keep_no_cell_from_a_full_cache(model):
             assert context.used_cells() == 256
 
 
-@pytest.mark.parametrize(("architecture", "kernel"), [("llama", "off"), ("mamba", "auto")])
-def test_branches_are_refused_where_they_cannot_run(tmp_path, architecture, kernel):
-    with open_context(write_model(tmp_path / "m.gguf", architecture), kernel) as context:
+def test_a_recurrent_model_refuses_branches(tmp_path):
+    with open_context(write_model(tmp_path / "m.gguf", "mamba")) as context:
         assert context.max_branches == 0
         with pytest.raises(ValueError, match="branch"):
             context.forward([Chunk(0, [5], 1, [6, 7], [ROOT, ROOT])])

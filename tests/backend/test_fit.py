@@ -55,6 +55,30 @@ def test_the_target_has_first_claim_on_the_gpu(planned, caplog):
     assert "Not one layer fits on GPU" in caplog.text
 
 
+def test_experts_leave_a_small_gpu_before_whole_layers_do(tmp_path):
+    header = read_header(write_model(tmp_path / "m.gguf", layers=12, experts=4))
+
+    def fitted(free_bytes, gpu=(), **options):
+        budget = Budget([card(free_bytes, **dict(gpu))], PLENTY, PLENTY)
+        return plan(LoadOptions(ctx_size=256, **options), budget, header, None)
+
+    def placed(*arguments, **options):
+        target = fitted(*arguments, **options).target
+        return target.gpu_layers, target.cpu_expert_layers
+
+    whole = fitted(PLENTY)
+    dense = fitted(PLENTY, n_cpu_moe=99)
+    experts = sum(tensor.size for name, tensor in header.tensors.items() if "_exps" in name)
+    assert whole.vram["GPU"] - dense.vram["GPU"] == dense.ram - whole.ram == experts
+    assert (whole.target.isa, dense.target.isa) == (None, fitted(0).target.isa)
+    assert placed(whole.vram["GPU"]) == (13, 0)
+    assert placed(whole.vram["GPU"] - 1) == (13, 1)
+    assert placed(dense.vram["GPU"]) == (13, 12)
+    assert placed(dense.vram["GPU"] - 1) == (12, 12)
+    assert placed(whole.vram["GPU"] - 1, n_cpu_moe=0) == placed(whole.vram["GPU"] - 1, {"is_remote": True}) == (12, 0)
+    assert placed(PLENTY, gpu_layers=0, n_cpu_moe=5) == (0, 0)
+
+
 def test_each_models_layers_can_be_set(planned):
     assert layers(planned(PLENTY, gpu_layers=0)) == (0, 0, 8192)
     assert layers(planned(PLENTY, gpu_layers=0, draft_gpu_layers=2)) == (0, 2, 8192)

@@ -56,6 +56,19 @@ def test_our_kernels_take_the_layers_left_on_the_cpu(tiny, workers):
 
 
 @without_gpu
+def test_experts_kept_on_the_cpu_run_on_our_kernels_and_give_the_same_logits(tmp_path, workers):
+    path = write_model(tmp_path / "m.gguf", layers=3, experts=4, weights="q8_0")
+    with localspec.load(path, draft=None) as local:
+        expected = all_logits(engine_of(local).target, TOKENS, 5)
+    with localspec.load(path, draft=None, rpc=workers, n_cpu_moe=2) as model:
+        target = engine_of(model).target
+        assert ("CPU" in model.info.layers, model.info.cpu_expert_layers) == (False, 2)
+        assert target.matrices_on_our_kernels() == (6 if NATIVE else 0)
+        for width in 1, 5, 33:
+            assert np.median(np.abs(all_logits(target, TOKENS, width) - expected)) < 0.03 * expected.std()
+
+
+@without_gpu
 def test_doctor_shows_the_devices_and_a_small_budget_offloads_in_part(deep, workers):
     full = json.loads(run("doctor", deep, "--json", "--rpc", workers).stdout)
     assert [device["description"] for device in full["devices"]] == workers.split(",")

@@ -3,9 +3,12 @@
 import numpy as np
 import pytest
 
+from localspec.api import timing
 from localspec.speculation import costs
 from localspec.speculation.planner import Planner
+from tests.support.contexts import open_context
 from tests.support.fakes import Client, FakeBackend, fake_engine
+from tests.support.tiny_models import write_model
 
 LUCK = np.random.default_rng(0).random(10_000)
 CURVES = {
@@ -144,3 +147,11 @@ def test_a_frozen_curve_ignores_timings():
     curve = costs.CostCurve(7, costs.GPU).frozen(1)
     curve.observe(4, 0, 9)
     assert curve.seconds(2, 0) == pytest.approx(1 + costs.GPU[0])
+
+
+def test_a_model_with_experts_starts_from_dearer_batches(tmp_path):
+    def cost_of_five(**shape):
+        with open_context(write_model(tmp_path / "m.gguf", **shape)) as context:
+            return timing.model_costs(context).frozen(1).seconds(5, 0)
+
+    assert cost_of_five(experts=8) > 1.3 * cost_of_five()
