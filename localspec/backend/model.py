@@ -77,4 +77,5 @@ class Weights:
             return ModelError(f"{self.path} is too new for this llama.cpp ({why}). Upgrade localspec.")
         if "alloc" in why:
             return ModelError(f"{self.path} does not fit in memory ({why}). Lower --gpu-layers or use a smaller model.")
-        return ModelError(f"{self.path} cannot be loaded ({why}). Download it again, or choose another file.")
+        # The header's checks have passed, so the file is whole, and another download would bring the same.
+        return ModelError(f"{self.path} cannot be loaded ({why}). Choose another conversion, or upgrade localspec.")

@@ -38,7 +38,7 @@ def test_tokens_are_coloured_and_a_rerun_gives_the_same_text(page, tiny, tiny_dr
         page.get_by_role("button", name="Rerun without speculation").click()
         expect(page.locator(".verdict")).to_contain_text("Same text")
         first, second = page.locator(".answer").all()
-        expect(first.locator(".figures")).to_contain_text("guesses accepted")
+        expect(first.locator(".figures")).to_contain_text("draft tokens accepted")
         assert second.locator(".text span:not(.target)").count() == 0
         colours = set()
         for scheme in "light", "dark":
