@@ -33,9 +33,16 @@ class Gate:
         if request.settings.draft_tokens != "auto":
             return rival_probability < _SURE_ENOUGH
         assert planner.model
+        # So long a draft would outrun a recurrent model's snapshots, and a rejection would cost a second pass.
+        if 1 < planner.target.replays_from <= len(tip.path) + 1:
+            return False
         context = len(request.tokens)
         pass_seconds = passes * planner.model.seconds(sharers, context) / sharers
-        saving = planner.model_saving(tip.path_probability, tip.width, context, rival_probability) - pass_seconds
+        has_siblings = tip.min_sibling_probability < 1
+        saving = planner.model_saving(
+            tip.path_probability, tip.width, context, rival_probability, has_siblings=has_siblings
+        )
+        saving -= pass_seconds
         prefill_seconds = 0.0
         if uncached > 1:
             prefill_seconds = planner.model.seconds(uncached, context - uncached // 2) - planner.model.seconds(

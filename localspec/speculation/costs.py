@@ -69,7 +69,7 @@ class CostCurve:
         `samples` is for a model with so many passes that a share of their timings is enough.
         """
         self._samples = samples
-        self._replays_from = replays_from
+        self.replays_from = replays_from
         self._shape = np.array([1, *slopes, 0.1, 0.03, 0.02])
         self._shape_drift = np.diag((_SHAPE_DRIFT * self._shape) ** 2)
         self._coefficients: list[float] = (one_token_seconds * self._shape).tolist()
@@ -110,9 +110,9 @@ class CostCurve:
         # The tokens on the way to the last batch's width share what that saves, and the one past it gives it up.
         to_go = self._last_width - width
         change = self._coefficients[_FOR_A_CHANGE]
-        if width >= self._replays_from:
+        if width >= self.replays_from:
             # The first such token also risks the replay, which is a pass of its own.
-            slope = 2 * slope + _REPLAY_RISK * self._coefficients[0] * (width == self._replays_from > 1)
+            slope = 2 * slope + _REPLAY_RISK * self._coefficients[0] * (width == self.replays_from > 1)
         return slope + (-change / to_go if to_go > 0 else change / _STEPS_AT_A_WIDTH * (to_go == 0))
 
     def observe(self, width: int, context: int, seconds: float) -> None:

@@ -19,7 +19,7 @@ _PACE_MEMORY = 0.92
 # What is assumed of a draft model's acceptance probabilities before it has drafted.
 _FIRST_PROBABILITIES = (0.3, 0.5, 0.8, 0.95)
 _RECENT_PROBABILITIES = 48
-# While a wider batch is cheap, a pass of the draft model also brings siblings, and a place from which to draft on.
+# Where siblings can be sent, a pass of the draft model brings those too.
 _WORTH_OF_A_PASS = 1.25
 # The share of the time spent on probing a draft model that seems not to pay.
 _PROBE_SHARE = 0.01
@@ -44,7 +44,11 @@ class Planner:
     def acceptance(self, candidate: Candidate) -> float:
         """The probability that it is accepted, if its parent is."""
         accepted, tried = self._outcomes.get(candidate.kind, _NO_OUTCOMES)
-        return (accepted + _PRIOR_WEIGHT * candidate.prior) / (tried + _PRIOR_WEIGHT)
+        prior = candidate.prior
+        # The prior gives way to outcomes that it cannot explain, such as those of a head that is sure and wrong.
+        surprise = (accepted - tried * prior) ** 2 / (1 + tried * prior * (1 - prior))
+        weight = _PRIOR_WEIGHT / (1 + surprise)
+        return (accepted + weight * prior) / (tried + weight)
 
     def gain(self, path_probability: float, width: int, context: int) -> float:
         """The seconds that one more draft token is expected to save, in a batch of `width`."""
@@ -59,10 +63,12 @@ class Planner:
         """Whether a place in the batch can repay a sibling, which is accepted half of the time at most."""
         return 2 * added_seconds < self._token_seconds
 
-    def model_saving(self, path_probability: float, width: int, context: int, rival_probability: float) -> float:
+    def model_saving(
+        self, path_probability: float, width: int, context: int, rival_probability: float, *, has_siblings: bool
+    ) -> float:
         """The seconds that a token from the draft model saves on average, over the best that can be done without it."""
         floor = self.target.marginal_seconds(width, context)
-        worth = path_probability * self._token_seconds * (_WORTH_OF_A_PASS if self._is_cheap(floor) else 1)
+        worth = path_probability * self._token_seconds * (_WORTH_OF_A_PASS if has_siblings else 1)
         if rival_probability:
             floor = max(worth * rival_probability, floor)
         gains = [gain for probability in self._model_probabilities if (gain := worth * probability - floor) > 0]

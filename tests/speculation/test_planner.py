@@ -91,6 +91,20 @@ def test_a_frozen_planner_does_not_lose_on_the_dearest_stock_kernels(agreement):
     assert simulation.seconds(None, planner=frozen) < simulation.seconds(0) / 0.97
 
 
+def test_a_draft_that_is_sure_and_wrong_is_soon_distrusted():
+    simulation = Simulation("cpu", 0.06, lambda _: 0.2)
+    right_or_wrong = simulation.draft_logits
+    simulation.draft_logits = lambda cache: 10 * right_or_wrong(cache)
+    assert simulation.seconds(None, 200) < simulation.seconds(0, 200) / 0.97
+
+
+def test_a_model_drafts_no_further_than_snapshots_roll_back():
+    simulation = Simulation("gpu", 0.02, lambda _: 1)
+    target_costs = costs.CostCurve(1, costs.GPU, replays_from=5)
+    simulation.seconds(None, 200, Planner(target_costs, costs.CostCurve(0.02, costs.GPU)))
+    assert max(simulation.target.widths) == 5
+
+
 def test_it_comes_back_when_the_draft_improves():
     simulation = Simulation("gpu", 0.08, lambda position: 0.9 * (position > 400))
     assert simulation.seconds(None) < 0.65 * simulation.seconds(0)

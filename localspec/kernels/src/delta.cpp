@@ -1,6 +1,7 @@
 // GATED_DELTA_NET as a custom operation, together with the CPY that puts its states into the cache.
 #include <algorithm>
 #include <cmath>
+#include <new>
 #include <utility>
 
 #include "session.h"
@@ -46,7 +47,7 @@ void run_head(Session &session, Tensor *node, int64_t sequence, int head) {
                      nullptr};
     }
     if (logs_its_tokens({slots, states, first_cell}, count)) {
-        tokens[0].state = states->logs[cell].first_state.data() + state_at;
+        tokens[0].state = states->logs[cell].first_state + state_at;
         float *update = states->updates(cell, head);
         for (int64_t t = 1; t < count; t++, update += update_floats(static_cast<int>(size))) {
             std::copy_n(tokens[t].key, size, update);
@@ -125,7 +126,10 @@ bool take_state_store(Session &session, Tensor *node) {
     params.first_cell = static_cast<int64_t>(node->src[1]->view_offs / cache->nb[1]);
     for (int64_t sequence = 0; logs_its_tokens(params, count) && sequence < sequences; sequence++) {
         States::Log &log = states.logs.at(params.first_cell + sequence);
-        log.first_state.resize(states.row_floats());
+        if (!log.first_state)
+            log.first_state = reinterpret_cast<float *>(session.arena.take(sizeof(float) * states.row_floats()));
+        if (!log.first_state)
+            throw std::bad_alloc();
         log.updates.resize(heads * params.slots * update_floats(states.size));
     }
     add_link(session, node, kStore);

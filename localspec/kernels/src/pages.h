@@ -1,4 +1,4 @@
-// Memory for repacked weights.
+// Memory for repacked weights and recurrent states.
 #pragma once
 
 #include <cstddef>

@@ -16,7 +16,7 @@ struct States {
     // Of one cell's last batch, if that could be rolled back.
     struct Log {
         int tokens = 0;
-        std::vector<float> first_state;
+        float *first_state = nullptr;  // in the session's arena, whose huge pages are quick to fault in
         std::vector<float> updates;  // by head, then by token
     };
 
