@@ -1,9 +1,8 @@
 """Runs the routes under uvicorn."""
 
 import asyncio
+import signal
 import socket
-from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -29,21 +28,23 @@ class _Server(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, engine: EngineClient) -> None:
         super().__init__(config)
         self._engine = engine
-        self._wake: Callable[[], object] = lambda: None
         config.timeout_graceful_shutdown = _SHUTDOWN_SECONDS
 
     async def main_loop(self) -> None:
         """Sleeps until a signal. uvicorn's own wakes ten times a second, which an idle laptop would pay for."""
         loop = asyncio.get_running_loop()
         loop.set_exception_handler(_log_unless_reported)
-        signalled = asyncio.Event()
-        self._wake = lambda: loop.is_closed() or loop.call_soon_threadsafe(signalled.set)
-        if not self.should_exit:
-            await signalled.wait()
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        super().handle_exit(sig, frame)
-        self._wake()
+        # Any thread may catch a signal, but its handler runs only once this one wakes.
+        reader, writer = socket.socketpair()
+        with reader, writer:
+            reader.setblocking(False)
+            writer.setblocking(False)
+            earlier = signal.set_wakeup_fd(writer.fileno())
+            try:
+                while not self.should_exit:
+                    await loop.sock_recv(reader, 1)
+            finally:
+                signal.set_wakeup_fd(earlier)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._engine.close()  # which answers the open requests with an error, so that none is waited for

@@ -64,9 +64,11 @@ def test_time_kernels_prints_every_row(tiny):
 def test_time_drafting_runs_every_set_up_to_the_same_text(tiny, tiny_draft):
     arguments = "--model", tiny, "--draft", tiny_draft, "--count", "1", "--max-tokens", "12"
     rows = [
-        line for line in script("time_drafting.py", "parts", "worst", *arguments).stdout.splitlines() if "x |" in line
+        line
+        for line in script("time_drafting.py", "parts", "no_model", "worst", *arguments).stdout.splitlines()
+        if "x |" in line
     ]
-    assert len(rows) == 16
+    assert len(rows) == 20
     assert all(row.endswith("| 1 of 1 |") for row in rows[:-1])
 
 

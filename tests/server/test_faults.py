@@ -63,6 +63,18 @@ def test_a_stopped_engine_fails_the_health_check_and_is_replaced(tiny):
 
 
 @on_linux
+def test_a_signal_that_another_thread_catches_still_ends_the_server(tiny):
+    with serving(tiny) as server:
+        ask(server)
+        process = psutil.Process(server.pid)
+        wait_until(lambda: not [each for each in process.net_connections("tcp") if each.status != psutil.CONN_LISTEN])
+        wait_until(lambda: process.status() == psutil.STATUS_SLEEPING)
+        # Linux offers a signal first to the thread whose id it was sent to.
+        os.kill(next(thread.id for thread in process.threads() if thread.id != server.pid), signal.SIGTERM)
+        assert server.wait(DEADLINE) == 0
+
+
+@on_linux
 def test_an_engine_whose_listener_runs_out_of_memory_is_replaced(tiny):
     with serving(tiny) as server:
         expected = ask(server)

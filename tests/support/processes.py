@@ -42,7 +42,10 @@ def listening(pattern, *arguments, prelude=""):
             yield process
         finally:
             process.terminate()
-            process.said += process.communicate(timeout=DEADLINE)[1]
+            try:
+                process.said += process.communicate(timeout=DEADLINE)[1]
+            finally:
+                process.kill()  # or one that will not end would hang the whole run
             assert "Traceback" not in process.said
 
 
