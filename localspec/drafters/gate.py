@@ -38,11 +38,7 @@ class Gate:
             return False
         context = len(request.tokens)
         pass_seconds = passes * planner.model.seconds(sharers, context) / sharers
-        has_siblings = tip.min_sibling_probability < 1
-        saving = planner.model_saving(
-            tip.path_probability, tip.width, context, rival_probability, has_siblings=has_siblings
-        )
-        saving -= pass_seconds
+        saving = planner.model_saving(tip.path_probability, tip.width, context, rival_probability) - pass_seconds
         prefill_seconds = 0.0
         if uncached > 1:
             prefill_seconds = planner.model.seconds(uncached, context - uncached // 2) - planner.model.seconds(

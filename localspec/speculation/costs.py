@@ -70,6 +70,7 @@ class CostCurve:
         """
         self._samples = samples
         self.replays_from = replays_from
+        self.is_recurrent = math.isfinite(replays_from)
         self._shape = np.array([1, *slopes, 0.1, 0.03, 0.02])
         self._shape_drift = np.diag((_SHAPE_DRIFT * self._shape) ** 2)
         self._coefficients: list[float] = (one_token_seconds * self._shape).tolist()

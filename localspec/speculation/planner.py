@@ -63,11 +63,10 @@ class Planner:
         """Whether a place in the batch can repay a sibling, which is accepted half of the time at most."""
         return 2 * added_seconds < self._token_seconds
 
-    def model_saving(
-        self, path_probability: float, width: int, context: int, rival_probability: float, *, has_siblings: bool
-    ) -> float:
+    def model_saving(self, path_probability: float, width: int, context: int, rival_probability: float) -> float:
         """The seconds that a token from the draft model saves on average, over the best that can be done without it."""
         floor = self.target.marginal_seconds(width, context)
+        has_siblings = self._is_cheap(floor) and not self.target.is_recurrent
         worth = path_probability * self._token_seconds * (_WORTH_OF_A_PASS if has_siblings else 1)
         if rival_probability:
             floor = max(worth * rival_probability, floor)

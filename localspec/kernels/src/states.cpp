@@ -33,8 +33,8 @@ bool States::is_logged(int slot, int64_t cell) const {
 void States::read(const Isa &isa, int slot, int64_t cell, int head, float *out) {
     const Log &log = logs[cell];
     if (is_logged(slot, cell))
-        isa.recurrent.replay(log.first_state + head * head_floats(), size, updates(cell, head),
-                             log.tokens - 1 - slot, out);
+        isa.recurrent.replay(log.first_state + head * head_floats(), size, updates(cell, head), log.tokens - 1 - slot,
+                             out);
     else
         isa.recurrent.replay(row(slot, cell) + head * head_floats(), size, nullptr, 0, out);
 }

@@ -17,7 +17,7 @@ struct States {
     struct Log {
         int tokens = 0;
         float *first_state = nullptr;  // in the session's arena, whose huge pages are quick to fault in
-        std::vector<float> updates;  // by head, then by token
+        std::vector<float> updates;    // by head, then by token
     };
 
     float *data = nullptr;
