@@ -14,6 +14,7 @@ from localspec.speculation.costs import CostCurve
 from localspec.speculation.tree import Candidate, DraftTree
 
 _PRIOR_WEIGHT = 8
+_SURE = 0.9
 _ACCEPTANCE_MEMORY = 0.99
 _PACE_MEMORY = 0.92
 # What is assumed of a draft model's acceptance probabilities before it has drafted.
@@ -45,9 +46,10 @@ class Planner:
         """The probability that it is accepted, if its parent is."""
         accepted, tried = self._outcomes.get(candidate.kind, _NO_OUTCOMES)
         prior = candidate.prior
-        # The prior gives way to outcomes that it cannot explain, such as those of a head that is sure and wrong.
-        surprise = (accepted - tried * prior) ** 2 / (1 + tried * prior * (1 - prior))
-        weight = _PRIOR_WEIGHT / (1 + surprise)
+        weight: float = _PRIOR_WEIGHT
+        # A drafter that is sure, and yet wrong most of the time, loses the benefit of its prior.
+        if prior > _SURE and 2 * accepted < tried - 1:
+            weight /= 1 + (tried * prior - accepted) ** 2
         return (accepted + weight * prior) / (tried + weight)
 
     def gain(self, path_probability: float, width: int, context: int) -> float:
