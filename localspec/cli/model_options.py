@@ -111,9 +111,9 @@ def describe(info: ModelInfo, settings: Settings) -> str:
     places = [f"{total - on_cpu} of {total} layers on {info.gpu}"] if info.gpu else []
     places += [f"the experts of {info.cpu_expert_layers} on the CPU"] if info.cpu_expert_layers else []
     places += [f"{info.kernel} kernels"] if info.kernel else []
-    hardware = ", ".join(
-        [*places, *([f"{info.threads} thread{'s' * (info.threads > 1)}"] if on_cpu or info.cpu_expert_layers else [])]
-    )
+    if on_cpu or info.cpu_expert_layers:
+        places.append(f"{info.threads} thread{'s' * (info.threads > 1)}")
+    hardware = ", ".join(places)
     if settings.is_lossy:
         promise = f"LOSSY: {settings.accept} admits tokens that the model did not choose"
     elif info.rounding_caveat:

@@ -64,9 +64,8 @@ class SuccessorDrafter(Drafter[SuccessorTable]):
             draft = path.draft
             for node, parent in enumerate(draft.parents):
                 if self.learns_from_rejected or node in path.nodes:
-                    table.learn(
-                        last if parent == ROOT else draft.tokens[parent], draft.tokens[node], path.logits[node + 1]
-                    )
+                    before = last if parent == ROOT else draft.tokens[parent]
+                    table.learn(before, draft.tokens[node], path.logits[node + 1])
 
     def _candidates(self, tip: Tip) -> list[Candidate]:
         request = tip.request
