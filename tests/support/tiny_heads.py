@@ -12,9 +12,7 @@ from dataclasses import dataclass, field
 import gguf
 import numpy as np
 
-from localspec.backend.native import ggml
-from localspec.kernels.graph import quantize
-from tests.support.tiny_models import TEMPLATE
+from tests.support.tiny_models import TEMPLATE, add_quantized, finish
 
 CIRCLE = "".join(map(chr, range(ord("!"), ord("~") + 1)))
 MISSED = {15, 16, 27, 31, 33, 50, 57, 71, 72, 73, 90}
@@ -78,12 +76,8 @@ class File:
             elif weights == "f32" or values.ndim != 2 or values.shape[-1] % 64:
                 writer.add_tensor(full_name, values.astype(np.float32))
             else:
-                kind = gguf.GGMLQuantizationType(ggml.type_ids[weights])
-                writer.add_tensor(full_name, quantize(ggml, values, weights), raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+                add_quantized(writer, full_name, values, weights)
+        finish(writer)
         return path
 
 

@@ -93,13 +93,8 @@ def write_model(
         if len(shape) == 1 or shape[-1] % WIDTH or "gate_inp" in name or weights == "f32":
             writer.add_tensor(name, values.astype(np.float32))
         else:
-            type_name = (types or {}).get(name, weights)
-            kind = gguf.GGMLQuantizationType(ggml.type_ids[type_name])
-            writer.add_tensor(name, quantize(ggml, values, type_name), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+            add_quantized(writer, name, values, (types or {}).get(name, weights))
+    finish(writer)
     return path
 
 
@@ -149,3 +144,15 @@ def _layer_shapes(architecture, experts, layer):
     biased = ("attn_q", "attn_k", "attn_v") if architecture == "qwen2" else ()
     biases = {f"{name}.bias": shapes[name][:1] for name in biased}
     return {f"{name}.weight": shape for name, shape in (shapes | feed).items()} | biases
+
+
+def add_quantized(writer, name, values, type_name):
+    kind = gguf.GGMLQuantizationType(ggml.type_ids[type_name])
+    writer.add_tensor(name, quantize(ggml, values, type_name), raw_dtype=kind)
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
