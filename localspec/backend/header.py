@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, LlamaFileType
 
+from localspec.data.events import Task
 from localspec.errors import BadFileError, ModelError
 from localspec.system.files import reason
 
@@ -35,6 +36,7 @@ _DFLASH_VARIANTS = {
     "selector_hidden.weight": "DFlash2",
     "lilicorr.hidden_size": "LiliCorr",
 }
+_RANK_POOLING = 4
 _LENGTH_AT = struct.Struct("<Q").unpack_from
 _FETCH_AGAIN = "Download it again."
 SPLIT_PART = re.compile(r"-(\d{5})-of-(\d{5})(\.gguf)$", re.IGNORECASE)
@@ -100,6 +102,14 @@ class Header:
     def is_only_a_head(self) -> bool:
         return self.architecture in _HEAD_KINDS or (self.head_kind == "MTP" and not self._has_tensors("blk.0."))
 
+    @property
+    def task(self) -> Task:
+        pooling = self.number("pooling_type")
+        if pooling == _RANK_POOLING or {"cls.weight", "cls.output.weight"} & self.tensors.keys():
+            return "rerank"
+        is_non_causal = self.metadata.get(f"{self.architecture}.attention.causal") is False
+        return "embed" if pooling or (is_non_causal and self.architecture != "dflash") else "generate"
+
     def _has_tensors(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self.tensors)
 
@@ -150,8 +160,8 @@ def parts_of(path: Path) -> list[Path]:
     return [path.with_name(f"{path.name[: part.start()]}-{number:05}-of-{part[2]}{part[3]}") for number in numbers]
 
 
-def read_header(path: Path, *, skim: bool = False, may_be_a_head: bool = False) -> Header:
-    """The header of a text generator's file, all parts of which are whole.
+def read_header(path: Path, *, skim: bool = False, may_be_a_head: bool = False, any_task: bool = False) -> Header:
+    """The header of a text generator's file, or with `any_task` an embedder's too, all parts of which are whole.
 
     `skim` jumps over the vocabulary, which is far quicker and can miss damage inside it.
     """
@@ -167,9 +177,14 @@ def read_header(path: Path, *, skim: bool = False, may_be_a_head: bool = False) 
             raise
     if header.is_only_a_head and not may_be_a_head:
         raise head_alone(header)
-    _check_is_text_generator(header)
+    _check_is_a_model(header, any_task)
     _check_sizes(header)
     return header
+
+
+def read_sidecar(path: Path) -> Header:
+    """The header of a projector or an adapter, or of any other GGUF file that is whole."""
+    return _read_file(path, True)
 
 
 def _read_file(path: Path, skim: bool) -> Header:
@@ -305,16 +320,15 @@ def head_alone(header: Header) -> BadFileError:
     return _bad_file(header.path, problem, "Name that model, and give this file to --draft.")
 
 
-def _check_is_text_generator(header: Header) -> None:
+def _check_is_a_model(header: Header, any_task: bool) -> None:
     metadata = header.metadata
     architecture = metadata.get("general.architecture")
-    is_non_causal = metadata.get(f"{architecture}.attention.causal") is False
     kind = None
     if architecture == "clip" or metadata.get("general.type") == "mmproj":
         kind = "an image or audio projector (mmproj)"
     elif metadata.get("general.type") in ("adapter", "imatrix"):
         kind = f"an {metadata['general.type']} file"
-    elif (is_non_causal and architecture != "dflash") or metadata.get(f"{architecture}.pooling_type"):
+    elif header.task != "generate" and not any_task:
         kind = "an embedding or other non-causal model"
     elif not architecture or metadata.get("tokenizer.ggml.model") in (None, "none", "no_vocab"):
         kind = "a file with no tokenizer"

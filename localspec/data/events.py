@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 Source = Literal["target", "draft", "lookup", "prediction", "grammar"]
+Task = Literal["generate", "embed", "rerank"]
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
@@ -115,6 +116,9 @@ class ModelInfo:
     chat_format: str = ""  # how its thinking and calls are read, in words
     draft_head: str | None = None  # its kind, such as "MTP", if the draft is a head
     cpu_expert_layers: int = 0  # the first this many keep their experts on the CPU
+    task: Task = "generate"
+    projector_path: Path | None = None  # if it reads images
+    loras: tuple[tuple[Path, float], ...] = ()  # each with its scale
 
     @property
     def identical_to_plain(self) -> bool:

@@ -52,4 +52,7 @@ class LoadKeywords(RequestOptions, total=False):
     max_ram: float | None
     max_vram: float | None
     chat_template: PathOrName | None
+    mmproj: PathOrName | None
+    lora: PathOrName | Sequence[PathOrName | tuple[PathOrName, float]]
+    disk_cache: float
     parallel: int

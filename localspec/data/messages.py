@@ -8,6 +8,8 @@ from contextlib import suppress
 from typing import Any, TypedDict
 
 from localspec.data.checks import checked_object, invalid
+from localspec.data.images import MAX_IMAGES, ImageSource, as_image
+from localspec.errors import InvalidInputError
 
 MAX_MESSAGES = 100_000
 MAX_TOOLS = 512
@@ -19,12 +21,13 @@ class _Turn(TypedDict):
 
 
 class Message(_Turn, total=False):
-    """One turn of a conversation. The keys beyond `role` and `content` are those of OpenAI's chat API."""
+    """One turn of a conversation. `images` are paths or bytes, and the other keys are those of OpenAI's chat API."""
 
     tool_calls: Sequence[Mapping[str, Any]]
     tool_call_id: str
     name: str
     reasoning_content: str
+    images: Sequence[ImageSource]
 
 
 def as_messages(messages: str | Sequence[Mapping[str, Any]]) -> list[Message]:
@@ -32,7 +35,10 @@ def as_messages(messages: str | Sequence[Mapping[str, Any]]) -> list[Message]:
         messages = [Message(role="user", content=messages)]
     if not isinstance(messages, Sequence) or not 0 < len(messages) <= MAX_MESSAGES:
         raise invalid("messages", f"a string or a list of 1 to {MAX_MESSAGES:,} messages", messages)
-    return [_checked_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    checked = [_checked_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
+    if sum(len(message.get("images", ())) for message in checked) > MAX_IMAGES:
+        raise InvalidInputError(f"The conversation is over the limit of {MAX_IMAGES} images. Leave some out.")
+    return checked
 
 
 def _checked_message(name: str, message: object) -> Message:
@@ -45,6 +51,10 @@ def _checked_message(name: str, message: object) -> Message:
     for key in "tool_call_id", "name", "reasoning_content":
         if message.get(key) and isinstance(message[key], str):
             checked[key] = message[key]
+    if images := message.get("images"):
+        if not isinstance(images, list | tuple) or len(images) > MAX_IMAGES:
+            raise invalid(f"{name}.images", f"a list of at most {MAX_IMAGES} images", images)
+        checked["images"] = [as_image(f"{name}.images[{at}]", image) for at, image in enumerate(images)]
     if calls:
         if not isinstance(calls, list | tuple):
             raise invalid(f"{name}.tool_calls", "a list", calls)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from localspec.data.checks import invalid
+from localspec.data.checks import check_number, invalid
 from localspec.data.declarations import UNCHECKED, Declared, Kind, integer, number, one_of, option
 
 INSTRUCTION_SETS = ("avx512", "avxvnni", "avx2", "neon")  # the likely fastest first
@@ -17,6 +17,8 @@ MAX_CONTEXT = 2**24
 MAX_THREADS = 512
 MAX_WORKERS = 8
 MAX_PARALLEL = 64
+MAX_LORAS = 16
+MAX_LORA_SCALE = 100
 
 PathOrName = str | os.PathLike[str]
 
@@ -35,6 +37,24 @@ def _checked_rpc(name: str, rpc: object) -> object:
     if isinstance(rpc, Sequence) and len(_endpoints(rpc)) <= MAX_WORKERS and all(map(_is_endpoint, _endpoints(rpc))):
         return rpc
     raise invalid(name, f"up to {MAX_WORKERS} workers, each HOST:PORT with a name or an IPv4 address", rpc)
+
+
+def _lora_of(given: object) -> tuple[PathOrName, float]:
+    if isinstance(given, str) and (scaled := re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+))", given)):
+        given = scaled[1], float(scaled[2])
+    if isinstance(given, str | os.PathLike):
+        return given, 1.0
+    if not isinstance(given, list | tuple) or len(given) != 2 or not isinstance(given[0], str | os.PathLike):
+        raise invalid("lora", "a file, or a file and its scale", given)
+    check_number("lora", given[1], -MAX_LORA_SCALE, MAX_LORA_SCALE)
+    return given[0], float(given[1])
+
+
+def _checked_loras(name: str, loras: object) -> tuple[tuple[PathOrName, float], ...]:
+    listed = [loras] if isinstance(loras, str | os.PathLike) else loras
+    if not isinstance(listed, list | tuple) or len(listed) > MAX_LORAS:
+        raise invalid(name, f"a list of at most {MAX_LORAS} files", loras)
+    return tuple(map(_lora_of, listed))
 
 
 _GIGABYTES = number(0, 100_000)
@@ -107,6 +127,26 @@ class LoadOptions(Declared):
     max_vram: float | None = option(None, _GIGABYTES, "The same for each GPU or worker.", "GB", has_variable=True)
     chat_template: PathOrName | None = option(
         None, UNCHECKED, "A Jinja template to use in place of the model's.", "FILE"
+    )
+    mmproj: PathOrName | None = option(
+        "auto",
+        UNCHECKED,
+        "The projector that lets the model read images. auto (default) takes the one beside the model.",
+        "auto|none|FILE",
+    )
+    lora: Sequence[tuple[PathOrName, float]] = option(
+        (),
+        Kind(_checked_loras, tuple, repeats=True),
+        f"Apply this LoRA adapter, at scale 1 or the one given. Repeatable, up to {MAX_LORAS}.",
+        "FILE[:SCALE]",
+        hint="PathOrName | Sequence[PathOrName | tuple[PathOrName, float]]",
+    )
+    disk_cache: float = option(
+        0.0,
+        _GIGABYTES,
+        "Keep up to this much of long prompts' KV cache on disk, for after a restart. It stores their text. Off at 0.",
+        "GB",
+        has_variable=True,
     )
     parallel: int = option(
         1,

@@ -47,6 +47,7 @@ class ModelFiles(NamedTuple):
     name: str
     draft_name: str
     modelfile: Modelfile
+    projector: Path | None = None
 
     @property
     def paths(self) -> list[Path]:
