@@ -8,13 +8,13 @@ from localspec.backend.branches import Branches, lanes_of
 from localspec.backend.cells import Cells
 from localspec.backend.checkpoints import Checkpoints
 from localspec.backend.model import Weights
-from localspec.backend.native import FloatRows, get_logits, ggml, llama, logged_errors
-from localspec.backend.opening import batch_size, context_parameters, open_context, open_session
+from localspec.backend.native import FloatRows, get_logits, ggml, llama
+from localspec.backend.opening import batch_size, check_pass, context_parameters, open_context, open_session
 from localspec.backend.snapshots import snapshot_count
 from localspec.backend.taps import Taps
 from localspec.contracts.backend import Chunk, ChunkResult, Logits, shared_prefix
 from localspec.data.request import MAX_DRAFT_TOKENS
-from localspec.errors import ModelError, PassError
+from localspec.errors import ModelError
 from localspec.system.interrupts import interrupts_deferred
 
 _MAX_BRANCHES = 8
@@ -235,12 +235,7 @@ class Context:
             status = llama.llama_decode(self.handle, self._batch.native)
             if self.takes_drafts:
                 self.weights.watch.check()
-            if self.session and (failure := self.session.take_failure()):
-                raise PassError(f"{self.weights.path} failed to run: {failure}. If this repeats, try --kernel off.")
-            if status:
-                raise PassError(
-                    f"{self.weights.path} failed to run ({logged_errors()}). Lower --ctx-size or --gpu-layers."
-                )
+            check_pass(self.weights, self.session, status)
         except ModelError:
             for sequence in range(len(self._cells.tokens)):
                 self._truncate(sequence, 0)

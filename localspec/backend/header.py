@@ -107,8 +107,11 @@ class Header:
         pooling = self.number("pooling_type")
         if pooling == _RANK_POOLING or {"cls.weight", "cls.output.weight"} & self.tensors.keys():
             return "rerank"
-        is_non_causal = self.metadata.get(f"{self.architecture}.attention.causal") is False
-        return "embed" if pooling or (is_non_causal and self.architecture != "dflash") else "generate"
+        return "embed" if pooling or not (self.is_causal or self.architecture == "dflash") else "generate"
+
+    @property
+    def is_causal(self) -> bool:
+        return self.metadata.get(f"{self.architecture}.attention.causal") is not False
 
     def _has_tensors(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self.tensors)
@@ -354,6 +357,8 @@ def _check_sizes(header: Header) -> None:
         isinstance(used, _Array) or used in range(min(experts, 1), int(experts) + 1)
     ):
         problem = f"it uses {used} of {experts} experts"
+    elif setting("pooling_type", 0) not in range(_RANK_POOLING + 1):
+        problem = f"its pooling type is {setting('pooling_type', 0)!r}"
     elif setting("rope.scaling.type", "none") not in ("none", "linear", "yarn", "longrope"):
         problem = f"its rope scaling is {setting('rope.scaling.type', '')!r}"
     if problem:

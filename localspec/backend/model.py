@@ -47,7 +47,9 @@ class Weights:
         if not self.handle:
             self.close()
             raise self._load_error(logged_errors())
-        has_encoder = llama.llama_model_has_encoder(self.handle) and not header.is_only_a_head
+        has_encoder = (
+            llama.llama_model_has_encoder(self.handle) and not header.is_only_a_head and header.task == "generate"
+        )
         if has_encoder or llama.llama_model_is_diffusion(self.handle):
             self.close()
             raise not_a_text_generator(self.path, "a diffusion or encoder model")

@@ -8,7 +8,7 @@ from localspec.backend.header import not_a_text_generator
 from localspec.backend.model import Weights
 from localspec.backend.native import ggml, llama, logged_errors
 from localspec.backend.placement import Placement, kernel_library
-from localspec.errors import ModelError
+from localspec.errors import ModelError, PassError
 from localspec.kernels.library import Session
 from localspec.system.interrupts import interrupts_deferred
 
@@ -56,8 +56,15 @@ def open_context(weights: Weights, params: Any, threads: devices.ThreadPool) -> 
         why = logged_errors()
         way_out = "Use --cache-type f16." if "cache type" in why or "quantized" in why else "Lower --ctx-size."
         raise ModelError(f"No context of {params.n_ctx:,} tokens can be made for {weights.path} ({why}). {way_out}")
-    if not llama.llama_get_memory(handle):
+    if not (params.embeddings or llama.llama_get_memory(handle)):
         llama.llama_free(handle)
         raise not_a_text_generator(weights.path, "an embedding model")
     threads.attach_to(handle)
     return handle
+
+
+def check_pass(weights: Weights, session: Session | None, status: int) -> None:
+    if session and (failure := session.take_failure()):
+        raise PassError(f"{weights.path} failed to run: {failure}. If this repeats, try --kernel off.")
+    if status:
+        raise PassError(f"{weights.path} failed to run ({logged_errors()}). Lower --ctx-size or --gpu-layers.")

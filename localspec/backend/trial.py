@@ -21,6 +21,7 @@ from localspec.backend.heads import HeadSpec, read_draft
 from localspec.backend.model import Weights
 from localspec.backend.native import llama
 from localspec.backend.placement import Placement
+from localspec.backend.pooling import PoolingContext
 from localspec.contracts.backend import Chunk
 from localspec.errors import LocalspecError, ModelError
 from localspec.system import files
@@ -140,7 +141,7 @@ def _last_complaint(errors: str) -> str:
 
 
 def _run(name: str, cache_type: str, head_name: str = "") -> None:
-    header = read_header(Path(name))
+    header = read_header(Path(name), any_task=True)
     draft = read_draft(Path(head_name), header) if head_name else None
     spec = draft if isinstance(draft, HeadSpec) else None
     with_mtp = bool(spec and spec.is_in_the_target)
@@ -150,22 +151,32 @@ def _run(name: str, cache_type: str, head_name: str = "") -> None:
         with (
             closing(devices.ThreadPool(min(devices.default_threads(), _MAX_THREADS))) as threads,
             closing(Weights(header, Placement(), in_place=True, with_mtp=with_mtp)) as weights,
-            closing(Context(weights, _CONTEXT, threads, cache_type=cache_type, takes_drafts=False)) as context,
-            ExitStack() as resources,
         ):
             vocabulary = weights.vocabulary
             if not all(0 <= token < vocabulary.size for token in vocabulary.tokenize(_SAMPLE)):
                 raise ModelError(f"{name} is damaged: its tokenizer gives tokens that it lacks. Download it again.")
-            context.forward([Chunk(0, [0, vocabulary.size - 1], 1)])
-            if spec:
-                context.rewind(0, ())
-                head = open_head(spec, Placement(), context, threads, 1, resources, in_place=True)
-                with rehearsal(spec, context) as hidden:
-                    head.rehearse(hidden)
+            if header.task == "generate":
+                _run_generator(weights, threads, cache_type, spec)
+            else:
+                with closing(PoolingContext(weights, _CONTEXT, threads)) as context:
+                    context.pool([[0, vocabulary.size - 1]])
     except LocalspecError as error:
         _say(str(error))
     else:
         _say(_PASSED)
+
+
+def _run_generator(weights: Weights, threads: devices.ThreadPool, cache_type: str, spec: HeadSpec | None) -> None:
+    with (
+        closing(Context(weights, _CONTEXT, threads, cache_type=cache_type, takes_drafts=False)) as context,
+        ExitStack() as resources,
+    ):
+        context.forward([Chunk(0, [0, weights.vocabulary.size - 1], 1)])
+        if spec:
+            context.rewind(0, ())
+            head = open_head(spec, Placement(), context, threads, 1, resources, in_place=True)
+            with rehearsal(spec, context) as hidden:
+                head.rehearse(hidden)
 
 
 def _limit_memory(size: int) -> None:

@@ -73,7 +73,24 @@ class Vocabulary:
         tokens = [token for part in self._parts(text) for token in self._tokenize(part)]
         return self._as_prompt(tokens) if is_prompt else tokens
 
-    def tokenize_parts(self, parts: Sequence[str]) -> list[int]:
+    def framing(self) -> tuple[list[int], list[int]]:
+        """The tokens that the file asks for before and after a text."""
+        bare = self._tokenize("a")
+        framed = self._tokenize("a", is_framed=True)
+        start = framed.index(bare[0]) if bare else int(self._adds_bos)
+        return framed[:start], framed[start + len(bare) :]
+
+    @property
+    def separator(self) -> list[int]:
+        """What it asks for between two texts."""
+        token = llama.llama_vocab_sep(self._handle)
+        return [token] if llama.llama_vocab_get_add_sep(self._handle) and token >= 0 else []
+
+    def as_plain_parts(self, text: str) -> list[str]:
+        """Cut inside each control token's spelling, for `tokenize_parts`."""
+        return _cut(text, [found.start() + 1 for found in self._control_pattern.finditer(text)])
+
+    def tokenize_parts(self, parts: Sequence[str], *, is_prompt: bool = True) -> list[int]:
         """From a part's first control token to its last, it is read as usual. The text between those is plain."""
         tokens: list[int] = []
         plain: list[str] = []
@@ -89,7 +106,8 @@ class Vocabulary:
             tokens += self.tokenize(part[found[0].start() : found[-1].end()], is_prompt=False)
             rest = part[found[-1].end() :]
             plain = [rest.lstrip(_SPACES) if self._strips(found[-1][0], llama.LLAMA_TOKEN_ATTR_RSTRIP) else rest]
-        return self._as_prompt(tokens + self._tokenize_plain(plain))
+        tokens += self._tokenize_plain(plain)
+        return self._as_prompt(tokens) if is_prompt else tokens
 
     def _tokenize_plain(self, parts: list[str]) -> list[int]:
         """llama.cpp finds added tokens in any text, so one that spans two parts needs them tokenized apart."""
@@ -130,12 +148,12 @@ class Vocabulary:
         places = range(_HALF_A_RUN, len(text) - _HALF_A_RUN, _HALF_A_RUN) if self._splits_words else ()
         return [at for at in places if _RUN.fullmatch(text, at - _HALF_A_RUN, at + _HALF_A_RUN)]
 
-    def _tokenize(self, text: str, *, parses_controls: bool = True) -> list[int]:
+    def _tokenize(self, text: str, *, parses_controls: bool = True, is_framed: bool = False) -> list[int]:
         raw = text.encode(errors="replace")
         room = len(raw) + 8
         while True:
             out = (llama.llama_token * room)()
-            count = llama.llama_tokenize(self._handle, raw, len(raw), out, room, False, parses_controls)
+            count = llama.llama_tokenize(self._handle, raw, len(raw), out, room, is_framed, parses_controls)
             if count >= 0:
                 return list(out[:count])
             room = -count
