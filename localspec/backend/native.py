@@ -2,23 +2,46 @@
 
 import ctypes
 import os
+import shlex
 import sys
 from collections import deque
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from localspec.errors import ModelError
+from localspec.install.libraries import load_backends
 from localspec.kernels.ggml import Ggml
+
+
+def reinstall_command(*options: str) -> str:
+    """What a user types to get the llama.cpp that suits this machine, images included."""
+    # Quoted, a program needs an operator in PowerShell that cmd refuses.
+    on_windows = f'& "{sys.executable}"' if " " in sys.executable else sys.executable
+    python = on_windows if os.name == "nt" else shlex.quote(sys.executable)
+    return " ".join([python, "-m", "localspec.install", *options])
+
+
+def _unloadable(error: Exception) -> ModelError:
+    return ModelError(f"llama.cpp cannot be loaded ({error}). Reinstall it with: {reinstall_command()}")
+
 
 try:
     import llama_cpp as llama
 except (ImportError, OSError, RuntimeError) as error:
-    raise ModelError(f"llama.cpp cannot be loaded ({error}). Reinstall llama-cpp-python.") from error
+    raise _unloadable(error) from error
 
-__all__ = ["FloatRows", "get_final_states", "get_layer_inputs", "get_logits", "ggml", "llama", "logged_errors"]
+__all__ = [
+    "FloatRows",
+    "get_final_states",
+    "get_layer_inputs",
+    "get_logits",
+    "ggml",
+    "llama",
+    "logged_errors",
+    "reinstall_command",
+]
 
 _ERROR_LEVEL = 4
 _VERBOSE = bool(os.environ.get("LOCALSPEC_DEBUG"))
@@ -59,17 +82,14 @@ def _giving_an_address(name: str, *more_arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, *more_arguments)((name, llama.llama_cpp._lib))
 
 
-def _ggml_libraries() -> list[ctypes.CDLL]:
-    # Elsewhere a library's handle also finds its dependencies' functions; on Windows each must be opened.
-    main = llama.llama_cpp._lib
-    folder = Path(main._name).parent
-    return [main, *(ctypes.CDLL(str(path)) for path in folder.glob("ggml*.dll"))]
-
-
 _log_callback = llama.llama_log_callback(_log)
 llama.llama_log_set(_log_callback, None)
+try:
+    ggml = Ggml(load_backends(llama.llama_cpp._lib))
+except OSError as error:
+    raise _unloadable(error) from error
+_errors.clear()
 llama.llama_backend_init()
-ggml = Ggml(_ggml_libraries())
 get_logits = _giving_an_address("llama_get_logits")
 get_final_states = _giving_an_address("llama_get_embeddings_nextn")
 get_layer_inputs = _giving_an_address("llama_get_embeddings_layer_inp", ctypes.c_uint32)

@@ -6,9 +6,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from localspec.backend import devices
 from localspec.backend.devices import Device
-from localspec.backend.native import ggml, logged_errors
+from localspec.backend.native import ggml, logged_errors, reinstall_command
 from localspec.errors import ModelError
 from localspec.system.files import reason
 
@@ -35,7 +34,7 @@ def connect(endpoint: str) -> list[Device]:
 
 def require() -> None:
     if not is_built():
-        raise ModelError(f"This llama.cpp was built without RPC. {devices.rebuild_advice(*_gpu_flags())}")
+        raise ModelError(f"This llama.cpp was built without RPC. Rebuild it with: {reinstall_command('--rpc')}")
 
 
 def serve(address: str, port: int, served: Sequence[Device], threads: int) -> None:
@@ -50,12 +49,6 @@ def _function(name: str, *signature: Any) -> Any:
     require()
     address = ggml.backend_reg_get_proc_address(ggml.backend_reg_by_name(b"RPC"), f"ggml_backend_rpc_{name}".encode())
     return ctypes.CFUNCTYPE(*signature)(address)
-
-
-def _gpu_flags() -> list[str]:
-    """So that a rebuild keeps the GPU support that this build has."""
-    backends = {b"CUDA": "-DGGML_CUDA=ON", b"Vulkan": "-DGGML_VULKAN=ON", b"ROCm": "-DGGML_HIP=ON"}
-    return [flag for name, flag in backends.items() if ggml.backend_reg_by_name(name)]
 
 
 def _greet(endpoint: str) -> None:

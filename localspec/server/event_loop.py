@@ -3,20 +3,23 @@
 import asyncio
 import signal
 import socket
-from typing import Any
+from typing import Any, Protocol
 
 import uvicorn
 from starlette.types import ASGIApp
 
-from localspec.server.engine_client import EngineClient
 from localspec.server.listener import is_a_shortage
 
 _SHUTDOWN_SECONDS = 3
 
 
-def run(listener: socket.socket, engine: EngineClient, app: ASGIApp) -> None:
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+def run(listener: socket.socket, engines: Closable, app: ASGIApp) -> None:
     config = uvicorn.Config(app, log_level="warning", access_log=False, lifespan="off", loop="asyncio")
-    _Server(config, engine).run([listener])
+    _Server(config, engines).run([listener])
 
 
 def _log_unless_reported(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
@@ -25,9 +28,9 @@ def _log_unless_reported(loop: asyncio.AbstractEventLoop, context: dict[str, Any
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: EngineClient) -> None:
+    def __init__(self, config: uvicorn.Config, engines: Closable) -> None:
         super().__init__(config)
-        self._engine = engine
+        self._engines = engines
         config.timeout_graceful_shutdown = _SHUTDOWN_SECONDS
 
     async def main_loop(self) -> None:
@@ -47,5 +50,5 @@ class _Server(uvicorn.Server):
                 signal.set_wakeup_fd(earlier)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._engine.close()  # which answers the open requests with an error, so that none is waited for
+        self._engines.close()  # which answers the open requests with an error, so that none is waited for
         await super().shutdown(sockets)

@@ -1,15 +1,13 @@
-import importlib
 import json
 import os
-import platform
 import shutil
 import subprocess
 import sys
 import zipfile
-from types import SimpleNamespace
 
 import pytest
 
+from localspec.install import builds
 from tests.conftest import ROOT
 from tests.support.contexts import NATIVE, needs_kernels
 
@@ -46,11 +44,12 @@ def test_if_the_kernels_do_not_compile_it_installs_without_them_and_says_so(tiny
 
 @pytest.mark.skipif(os.name == "nt", reason="the stand-in programs are shell scripts")
 def test_run_sets_up_only_after_a_change_keeps_stdout_clean_and_passes_arguments_on(tmp_path):
-    for name in "scripts", "localspec/kernels/src":
+    for name in "scripts", "localspec/kernels/src", "localspec/install":
         shutil.copytree(ROOT / name, tmp_path / name)
     for name in "pyproject.toml", "CMakeLists.txt":
         shutil.copy(ROOT / name, tmp_path)
     (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / f".venv/lib/python3/site-packages/llama_cpp_python-{builds.VERSION}.dist-info").mkdir(parents=True)
     (tmp_path / ".venv/localspec-stamp").write_text("of older sources")
     for name, body in {"python": "echo pip talks", "localspec": 'printf "%s|" "$@"; exit 7'}.items():
         (tmp_path / ".venv/bin" / name).write_text(f"#!/bin/sh\n{body}\n")
@@ -66,38 +65,3 @@ def test_run_sets_up_only_after_a_change_keeps_stdout_clean_and_passes_arguments
     assert run() == ""
     (tmp_path / "localspec/kernels/src/team.h").write_text("changed")
     assert "Updating .venv" in run()
-
-
-@pytest.mark.parametrize(
-    ("system", "driver", "wheel_works", "tools", "wheel", "compiled_with"),
-    [
-        ("Darwin", None, True, [], "metal", None),
-        ("Linux", "12.8", True, [], "cu125", None),
-        ("Linux", "13.1", False, ["c++", "nvcc"], "cu130", "-DGGML_CUDA=ON"),
-        ("Linux", "12.1", False, ["c++"], "cu121", ""),
-        ("Linux", None, False, ["c++"], None, ""),
-    ],
-)
-def test_set_up_tries_the_gpus_wheel_first(
-    monkeypatch, capsys, system, driver, wheel_works, tools, wheel, compiled_with
-):
-    monkeypatch.syspath_prepend(ROOT / "scripts")
-    environment = importlib.import_module("environment")
-    indexes = []
-    builds = []
-
-    def run(command, check=None, flags=""):
-        indexes.extend(word.rpartition("/")[2] for word in command if word.startswith("https:"))
-        builds.extend([flags] if check else [])
-        return wheel_works or "-c" not in command
-
-    monkeypatch.delenv("CMAKE_ARGS", raising=False)
-    monkeypatch.setattr(environment, "_run", run)
-    monkeypatch.setattr(platform, "system", lambda: system)
-    monkeypatch.setattr(platform, "machine", lambda: "arm64")
-    monkeypatch.setattr(shutil, "which", lambda name: name in tools)
-    report = SimpleNamespace(stdout=f"| Driver Version: 570.1   CUDA Version: {driver} |" if driver else "")
-    monkeypatch.setattr(subprocess, "run", lambda *_, **__: report)
-    environment._install_llama_cpp()
-    assert (indexes, builds) == ([wheel] if wheel else [], [] if compiled_with is None else [compiled_with])
-    assert ("GPU will be unused" in capsys.readouterr().err) == (driver == "12.1")
