@@ -56,15 +56,17 @@ class Plan:
     vram: dict[str, int]  # by device name
 
 
-def plan(options: LoadOptions, budget: Budget, target: Header, draft: Header | HeadSpec | None) -> Plan:
-    """The plan may leave out a draft that was not named."""
-    fitter = _Fitter(options, budget, target, draft)
+def plan(
+    options: LoadOptions, budget: Budget, target: Header, draft: Header | HeadSpec | None, *, extra_ram: int = 0
+) -> Plan:
+    """The plan may leave out a draft that was not named. `extra_ram` is for a projector and adapters."""
+    fitter = _Fitter(options, budget, target, draft, extra_ram)
     wanted = options.ctx_size or _trained_context(target, MAX_DEFAULT_CONTEXT)
     shortest = options.ctx_size or min(wanted, _MIN_DEFAULT_CONTEXT)
     chosen = fitter.longest(shortest, fitter.on_gpu_if_shorter(wanted), budget.ram)
     if not chosen and draft and options.draft == "auto":
         log.warning("There is no room for the draft %s beside the model, so it is left out.", _name_of(draft))
-        return plan(options, budget, target, None)
+        return plan(options, budget, target, None, extra_ram=extra_ram)
     if not chosen and (chosen := fitter.longest(shortest, shortest, budget.ram_with_swap)):
         log.warning(
             "This needs %s of RAM and %s is free, so it may swap.", size_text(chosen.ram), size_text(budget.ram)
@@ -89,7 +91,10 @@ def _name_of(draft: Header | HeadSpec) -> str:
 
 
 class _Fitter:
-    def __init__(self, options: LoadOptions, budget: Budget, target: Header, draft: Header | HeadSpec | None) -> None:
+    def __init__(
+        self, options: LoadOptions, budget: Budget, target: Header, draft: Header | HeadSpec | None, extra_ram: int
+    ) -> None:
+        self._extra_ram = extra_ram
         self._options = options
         self._budget = budget
         self._target = target
@@ -126,7 +131,8 @@ class _Fitter:
         ways = []
         if shorter := self.longest(min(context_size, _CONTEXT_STEP), context_size, ram):
             ways.append(f"--ctx-size {shorter.context_size}")
-        if self._draft and _Fitter(options, self._budget, self._target, None).longest(context_size, context_size, ram):
+        alone = _Fitter(options, self._budget, self._target, None, self._extra_ram)
+        if self._draft and alone.longest(context_size, context_size, ram):
             ways.append("--draft none")
         if failed.ram <= ram:
             ways.append("fewer --gpu-layers" + " or --draft-gpu-layers" * bool(options.draft_gpu_layers))
@@ -153,7 +159,7 @@ class _Fitter:
         target = place(self._target, self._options.kernel, offload, experts if offload else 0)
         draft = None
         draft_size = 0
-        ram = self._claim(self._target, target, context_size, vram)
+        ram = self._extra_ram + self._claim(self._target, target, context_size, vram)
         if isinstance(self._draft, HeadSpec):
             draft = target
             draft_size = context_size

@@ -11,8 +11,8 @@ from localspec.system.terminal import printable
 def pull(name: str) -> None:
     """Download a model, and print its path.
 
-    NAME is org/repo[:QUANT], a hub URL, or a name from `list --catalog`. Its draft comes too: the catalog's, or a head
-    in the same repository.
+    NAME is org/repo[:QUANT], a hub URL, or a name from `list --catalog`. Its projector for images comes too, and its
+    draft: the catalog's, or a head in the same repository.
     """
     from localspec.hub.pair import pulled_files
 
@@ -23,7 +23,7 @@ def pull(name: str) -> None:
 @click.command()
 @click.argument("name", shell_complete=model_names)
 def rm(name: str) -> None:
-    """Delete a model that localspec downloaded, or an unfinished download."""
+    """Delete a model that localspec downloaded, with its projector, or an unfinished download."""
     from localspec.hub.remove import remove
 
     for path in remove(name):

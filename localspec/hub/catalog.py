@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from localspec.data.events import Task
 from localspec.system import files
 
 DEFAULT_MODEL = "smollm2"
@@ -22,6 +23,8 @@ class Entry:
     aliases: Sequence[str] = ()
     draft: str | None = None
     was_run: bool = False
+    task: Task = "generate"
+    images: bool = False  # whether its repository has a projector for it
     own_head: str | None = None  # the kind of the head in a model's file
     head: str | None = None  # the kind, if the file is only a head
     # Only for draft models.

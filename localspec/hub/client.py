@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
-from tqdm import tqdm
-
 from localspec.errors import LocalspecError, ModelError
+from localspec.hub import progress
 from localspec.system import files
-from localspec.system.terminal import printable, waiting
+from localspec.system.terminal import waiting
 
 _QUIET_SECONDS = 60
 _ATTEMPTS = 3
@@ -27,6 +26,10 @@ class RemoteFile(NamedTuple):
     size: int
     version: str  # changes with the content
     sha256: str | None
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition("/")[2]
 
 
 class RefusedError(ModelError):
@@ -79,7 +82,7 @@ def download(remote: RemoteFile, folder: Path) -> Path:
             failures = 0 if path.stat().st_size > before else failures + 1
             if failures == _ATTEMPTS:
                 raise
-    if path.stat().st_size != remote.size or (remote.sha256 and _sha256(path, remote.size) != remote.sha256):
+    if path.stat().st_size != remote.size or (remote.sha256 and _sha256(path, remote) != remote.sha256):
         path.unlink()
         raise ModelError(f"{remote.path} from {remote.repository} arrived damaged, and was deleted. Try again.")
     files.flush(path)
@@ -100,28 +103,24 @@ def _append(remote: RemoteFile, path: Path, start: int) -> None:
             response.read()
         hf_raise_for_status(response)
         start = start if response.status_code == _PARTIAL_CONTENT else 0
-        label = printable(remote.path.rpartition("/")[2])
         with (
-            tqdm(total=remote.size, initial=start, desc=label, unit="B", unit_scale=True, disable=None) as progress,
+            progress.downloading(remote.name, start, remote.size) as report,
             path.open("ab" if start else "wb", buffering=0) as file,
         ):
             for chunk in response.iter_bytes():
-                progress.update(len(chunk))
                 while chunk:
                     chunk = chunk[file.write(chunk) :]
                 if file.tell() > remote.size:
                     return
+                report(file.tell())
 
 
-def _sha256(path: Path, size: int) -> str:
+def _sha256(path: Path, remote: RemoteFile) -> str:
     digest = hashlib.sha256()
-    with (
-        path.open("rb") as file,
-        tqdm(total=size, desc="Checking", unit="B", unit_scale=True, disable=None, delay=1, leave=False) as progress,
-    ):
+    with path.open("rb") as file, progress.checking(remote.name, remote.size) as report:
         while chunk := file.read(_CHUNK):
             digest.update(chunk)
-            progress.update(len(chunk))
+            report(file.tell())
     return digest.hexdigest()
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from localspec.backend.header import SPLIT_PART, parts_of
 from localspec.errors import InvalidInputError
 from localspec.hub import catalog
-from localspec.hub.reference import is_companion, is_later_part, quantization_in
+from localspec.hub.reference import is_companion, is_later_part, is_projector, quantization_in
 from localspec.system import files
 
 STORE = "localspec"
@@ -45,6 +45,10 @@ class Scan:
 
     def __init__(self) -> None:
         self._stored: list[Found] | None = None
+        self.has_downloaded = False
+        self._in_repositories: set[str] | None = None
+        self.gguf_files_in = functools.cache(_gguf_files_in)
+        self.projectors_in = functools.cache(self._projectors_in)
 
     def models(self) -> list[Found]:
         if self._stored is None:
@@ -53,6 +57,18 @@ class Scan:
 
     def note_download(self) -> None:
         self._stored = None
+        self.has_downloaded = True
+        self._in_repositories = None
+        self.gguf_files_in.cache_clear()
+        self.projectors_in.cache_clear()
+
+    def is_in_a_repository(self, path: Path) -> bool:
+        if self._in_repositories is None:
+            self._in_repositories = {os.path.realpath(model.path) for model in self.models() if model.repository}
+        return os.path.realpath(path) in self._in_repositories
+
+    def _projectors_in(self, folder: Path) -> list[Path]:
+        return [path for path in self.gguf_files_in(folder) if is_projector(path.name)]
 
     def name_of(self, path: Path) -> str:
         """For display. Ollama's files are named by their hashes."""
@@ -177,6 +193,11 @@ def _gguf_files(root: Path) -> Iterator[Path]:
     """A split model counts once. One that lacks its first part is still given, to be reported."""
     firsts = (parts_of(path)[0] if is_later_part(path.name) else path for path in _files(root))
     return iter(dict.fromkeys(path for path in firsts if path.suffix.lower() == ".gguf"))
+
+
+def _gguf_files_in(folder: Path) -> list[Path]:
+    """Not in the folders below it."""
+    return [path for path in sorted(folder.glob("[!.]*.[gG][gG][uU][fF]")) if not is_later_part(path.name)]
 
 
 def _files(root: Path) -> Iterator[Path]:

@@ -16,10 +16,13 @@ from localspec.system import files
 _MAX_COMPARED_LENGTH = 200
 
 
-def resolve(name: PathOrName | None, scan: Scan | None = None, *, with_head: bool = False) -> Path:
+def resolve(
+    name: PathOrName | None, scan: Scan | None = None, *, with_head: bool = False, with_projector: bool = False
+) -> Path:
     """A path, or a name that `list` shows. Failing those, a catalog name or a repository, which is downloaded.
 
-    `with_head` also downloads a draft head that lies beside the model in its repository.
+    `with_head` also downloads a draft head that lies beside the model in its repository, and
+    `with_projector` its projector.
     """
     typed = catalog.DEFAULT_MODEL if name is None else os.fspath(name)
     path = files.expand(typed)
@@ -31,17 +34,34 @@ def resolve(name: PathOrName | None, scan: Scan | None = None, *, with_head: boo
         return found.path
     scan.note_download()
     if entry := catalog.find(typed):
-        return pull(entry)
+        return pull(entry, with_projector=with_projector)
     if typed and os.path.isdir(path):  # noqa: PTH112
         raise ModelError(f"{path} is a folder. Name a .gguf file.")
     if wanted := reference.parse(typed):
         try:
-            return pull_reference(wanted, with_head=with_head)
+            return pull_reference(wanted, with_head=with_head, with_projector=with_projector)
         except RefusedError as error:
             raise ModelError(f"{error} {suggestion(typed, models)}".strip()) from error
     raise ModelError(
         f"No model file or name '{typed[:_MAX_COMPARED_LENGTH]}'. {suggestion(typed, models)}Give a .gguf file's "
         "path, org/repo[:QUANT], or a name from `localspec list` or `localspec list --catalog`."
+    )
+
+
+def resolve_name(typed: str, scan: Scan) -> Path:
+    """As `resolve` with all that comes with the model, for a name from the network: it is never taken as a path."""
+    models = scan.models()
+    plain = typed.removesuffix(":latest")  # which Ollama's clients add
+    if found := find(typed, models) or find(plain, models):
+        return found.path
+    scan.note_download()
+    if entry := catalog.find(plain):
+        return pull(entry, with_projector=True)
+    if wanted := reference.parse(plain):
+        return pull_reference(wanted, with_head=True, with_projector=True)
+    raise ModelError(
+        f"No model is named '{typed[:_MAX_COMPARED_LENGTH]}'. {suggestion(plain, models)}Give org/repo[:QUANT] of a "
+        "Hugging Face repository, or a name from `localspec list --catalog`."
     )
 
 

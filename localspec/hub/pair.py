@@ -12,11 +12,13 @@ from localspec.backend.heads import HeadSpec
 from localspec.backend.token_ids import MAX_PADDING, token_difference
 from localspec.data.options import LoadOptions, PathOrName
 from localspec.errors import BadFileError, ModelError
-from localspec.hub import catalog, measurements
+from localspec.hub import catalog, measurements, progress
 from localspec.hub.catalog import Entry
 from localspec.hub.discover import Found, Scan
 from localspec.hub.modelfile import Modelfile, modelfile_of
-from localspec.hub.names import find, resolve
+from localspec.hub.names import find, resolve, resolve_name
+from localspec.hub.projectors import projector_of, resolve_projector
+from localspec.hub.pull import pull_projector
 from localspec.hub.reference import is_named_after
 
 log = logging.getLogger("localspec")
@@ -51,26 +53,45 @@ class ModelFiles(NamedTuple):
 
     @property
     def paths(self) -> list[Path]:
-        return [self.target, self.draft] if self.draft and self.draft != self.target else [self.target]
+        return _distinct(self.target, self.draft, self.projector)
 
 
 def model_files(options: LoadOptions) -> ModelFiles:
-    """Finds both, downloading what the options name."""
+    """Finds them, downloading what the options name. A model that embeds or reranks has no draft."""
     scan = Scan()
-    target = resolve(options.model, scan, with_head=options.draft == "auto")
-    draft = _resolve_draft(options.draft, options.model, read_header(target, skim=True), scan)
+    target = resolve(options.model, scan, with_head=options.draft == "auto", with_projector=options.mmproj == "auto")
+    header = read_header(target, skim=True, any_task=True)
+    projector = resolve_projector(options.mmproj, header, scan)
+    draft = _resolve_draft(options.draft, options.model, header, scan)
     modelfile = modelfile_of(options.model, target, scan)
     draft_name = scan.name_of(draft) if draft else ""
-    return ModelFiles(target, draft, modelfile.name or scan.name_of(target), draft_name, modelfile)
+    return ModelFiles(target, draft, modelfile.name or scan.name_of(target), draft_name, modelfile, projector)
 
 
 def pulled_files(name: str) -> list[Path]:
-    """A model with its draft, or a head by itself."""
+    """A model with its draft and its projector, or a head by itself."""
     scan = Scan()
-    path = resolve(name, scan, with_head=True)
-    header = read_header(path, skim=True, may_be_a_head=True)
-    draft = None if header.is_only_a_head else _resolve_draft("auto", name, header, scan)
-    return [path, draft] if draft and draft != path else [path]
+    return _with_companions(name, resolve(name, scan, with_head=True, with_projector=True), scan)
+
+
+def pull_by_name(name: str, listener: progress.Progress) -> list[Path]:
+    """The same for a name from the network, which is never taken as a path. The listener cancels by raising."""
+    scan = Scan()
+    with progress.reported_to(listener):
+        return _with_companions(name.removesuffix(":latest"), resolve_name(name, scan), scan)
+
+
+def _with_companions(name: str, path: Path, scan: Scan) -> list[Path]:
+    header = read_header(path, skim=True, may_be_a_head=True, any_task=True)
+    if header.is_only_a_head or header.task != "generate":
+        return [path]
+    if not scan.has_downloaded and not projector_of(header, scan) and pull_projector(path):
+        scan.note_download()
+    return _distinct(path, _resolve_draft("auto", name, header, scan), projector_of(header, scan))
+
+
+def _distinct(*paths: Path | None) -> list[Path]:
+    return list(dict.fromkeys(filter(None, paths)))
 
 
 def candidates(target: Header, scan: Scan) -> list[Candidate]:
@@ -91,7 +112,7 @@ def candidates(target: Header, scan: Scan) -> list[Candidate]:
 
 def _resolve_draft(draft: PathOrName | None, model: PathOrName | None, target: Header, scan: Scan) -> Path | None:
     """'auto' downloads nothing but the draft of a model that was named from the catalog."""
-    if draft is None or draft == "none":
+    if draft is None or draft == "none" or target.task != "generate":
         return None
     if draft != "auto":
         return resolve(draft, scan)

@@ -7,16 +7,16 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from localspec.backend.header import read_header
+from localspec.backend.header import read_header, read_sidecar
 from localspec.errors import LocalspecError, ModelError, StorageError
 from localspec.hub import catalog, client
 from localspec.hub.catalog import Entry
 from localspec.hub.client import RefusedError, RemoteFile
-from localspec.hub.reference import Reference, choose, choose_head
+from localspec.hub.reference import Reference, choose, choose_head, choose_projector, family, quantization_in
 from localspec.system import files
 
 log = logging.getLogger("localspec")
@@ -28,14 +28,18 @@ _CONVERTED_SHARE = {"BF16": 1.05, "Q8_0": 0.6}
 _MAX_CONFIG = 1 << 20
 
 
-def pull(entry: Entry) -> Path:
+def pull(entry: Entry, *, with_projector: bool = False) -> Path:
     with _staging(entry.name) as staging:
         if entry.path.is_file():
             return entry.path
         try:
             if entry.repository:
-                remotes = _gguf_files(Reference(entry.repository, file=entry.file), client.list_files(entry.repository))
-                return _fetch(entry.name, remotes, [entry.path], staging)
+                listed = client.list_files(entry.repository)
+                remotes = _gguf_files(Reference(entry.repository, file=entry.file), listed)
+                _fetch(entry.name, remotes, [entry.path], staging)
+                if with_projector:
+                    _fetch_projector(entry.path, listed, staging, remotes[0].path)
+                return entry.path
         except RefusedError as error:
             if not entry.source:
                 raise
@@ -44,7 +48,7 @@ def pull(entry: Entry) -> Path:
         return _convert(entry.name, client.list_files(entry.source), entry.quantization, lambda _: entry.path, staging)
 
 
-def pull_reference(reference: Reference, *, with_head: bool = False) -> Path:
+def pull_reference(reference: Reference, *, with_head: bool = False, with_projector: bool = False) -> Path:
     repository = reference.repository
     folder = catalog.repository_store() / repository
     with _staging(repository) as staging:
@@ -52,8 +56,11 @@ def pull_reference(reference: Reference, *, with_head: bool = False) -> Path:
         if any(remote.path.lower().endswith(".gguf") for remote in listed):
             remotes = _gguf_files(reference, listed)
             path = _fetch(repository, remotes, [folder / _file_name(remote) for remote in remotes], staging)
-            if with_head and not read_header(path, skim=True, may_be_a_head=True).head_kind:
+            header = read_header(path, skim=True, may_be_a_head=True, any_task=True)
+            if with_head and header.task == "generate" and not header.head_kind:
                 _fetch_head(path, listed, staging)
+            if with_projector and header.task == "generate" and not header.is_only_a_head:
+                _fetch_projector(path, listed, staging, remotes[0].path)
             return path
         name = repository.partition("/")[2]
         quantization = reference.quantization and reference.quantization.upper()
@@ -68,6 +75,38 @@ def _fetch_head(model: Path, listed: Sequence[RemoteFile], staging: Path) -> Non
             _fetch(head, remotes, [model.with_name(_file_name(remote)) for remote in remotes], staging)
         except LocalspecError as error:
             log.warning("The draft head %s is left out. %s", head, error)
+
+
+def pull_projector(model: Path) -> bool:
+    """For a model that was downloaded without its projector. Returns whether the hub still has that model."""
+    entry = catalog.find(model.name)
+    if entry and entry.path == model and entry.images and entry.repository:
+        name = entry.name
+        repository = entry.repository
+    elif catalog.repository_store() in model.parents[2:3]:
+        name = repository = model.parent.relative_to(catalog.repository_store()).as_posix()
+    else:
+        return False
+    try:
+        listed = client.list_files(repository)
+    except ModelError:  # a stored model needs no network
+        return False
+    if origin := next((remote for remote in listed if _file_name(remote) == model.name), None):
+        with _staging(name) as staging:
+            _fetch_projector(model, listed, staging, origin.path)
+    return origin is not None
+
+
+def _fetch_projector(model: Path, listed: Sequence[RemoteFile], staging: Path, origin: str) -> None:
+    """It is stored under the model's name, as many repositories call theirs the same. `origin` is the model's path."""
+    by_path = {remote.path: remote for remote in listed}
+    if chosen := choose_projector(origin, list(by_path)):
+        remote = by_path[chosen]
+        name = "-".join(filter(None, ["mmproj", family(model.name), quantization_in(remote.name)]))
+        try:
+            _fetch(remote.name, [remote], [model.with_name(f"{name}.gguf")], staging, check=read_sidecar)
+        except LocalspecError as error:
+            log.warning("The projector %s is left out, so the model reads no images. %s", chosen, error)
 
 
 def staging_folder(name: str) -> Path:
@@ -121,19 +160,30 @@ def _gguf_files(reference: Reference, listed: Sequence[RemoteFile]) -> list[Remo
 
 def _file_name(remote: RemoteFile) -> str:
     """Without its folders, or what Windows would take for one."""
-    return PurePosixPath(remote.path).name.replace("\\", "_").replace(":", "_")
+    return remote.name.replace("\\", "_").replace(":", "_")
 
 
-def _fetch(name: str, remotes: Sequence[RemoteFile], destinations: Sequence[Path], staging: Path) -> Path:
+def _check_model(path: Path) -> object:
+    return read_header(path, may_be_a_head=True, any_task=True)
+
+
+def _fetch(
+    name: str,
+    remotes: Sequence[RemoteFile],
+    destinations: Sequence[Path],
+    staging: Path,
+    check: Callable[[Path], object] = _check_model,
+) -> Path:
     if all(destination.is_file() for destination in destinations):
         return destinations[0]
+    (staging / "work").mkdir(parents=True, exist_ok=True)  # a bad file before this one has taken it away
     _announce(name, remotes, 0, staging)
     named = [
         _also_named(client.download(remote, staging), staging / "work" / destination.name)
         for remote, destination in zip(remotes, destinations, strict=True)
     ]
     try:
-        read_header(named[0], may_be_a_head=True)
+        check(named[0])
     except LocalspecError as error:
         shutil.rmtree(staging, ignore_errors=True)
         raise ModelError(

@@ -25,7 +25,9 @@ _QUANTIZATION = re.compile(
 _PREFERRED = ("Q4_K_M", "UD-Q4_K_XL", "Q4_K_S", "Q4_0", "IQ4_XS", "MXFP4", "Q5_K_M", "Q6_K", "Q8_0")
 # How a head's file name starts, in order of preference. Those that draft a token a pass cost least on a CPU.
 _HEADS = ("mtp-", "eagle3", "dspark", "dflash")
-_COMPANIONS = ("mmproj", "imatrix", *_HEADS)
+_COMPANIONS = ("imatrix", *_HEADS)
+# A projector is small beside its model, and loses more from quantization.
+_PREFERRED_PROJECTORS = ("F16", "BF16", "Q8_0", "F32")
 
 
 class Reference(NamedTuple):
@@ -54,13 +56,27 @@ def quantization_in(file_name: str) -> str | None:
 
 def is_companion(file_name: str) -> bool:
     """Whether the name is that of a file which goes with a model, and is not one."""
-    return file_name.lower().startswith(_COMPANIONS) or "mmproj" in file_name.lower()
+    return file_name.lower().startswith(_COMPANIONS) or is_projector(file_name)
+
+
+def is_projector(file_name: str) -> bool:
+    return "mmproj" in file_name.lower()
+
+
+def family(file_name: str) -> str:
+    """What the names of a model's quantizations and of its projectors have in common."""
+    stem = re.sub(r"(?i)\.gguf$|mmproj", "", SPLIT_PART.sub("", file_name))
+    return _QUANTIZATION.sub("", stem).strip("-_. ")
+
+
+def name_key(name: str) -> str:
+    """For comparing names, which publishers punctuate as they like."""
+    return re.sub(r"[\W_]", "", name).casefold()
 
 
 def is_named_after(head: str, model: str) -> bool:
     """Whether a head's file name holds a model's, less its quantization."""
-    stem = SPLIT_PART.sub("", model).lower().removesuffix(".gguf")
-    name = _QUANTIZATION.sub("", stem).strip("-_. ")
+    name = family(model).lower()
     return bool(name) and re.search(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", head.lower()) is not None
 
 
@@ -109,6 +125,28 @@ def choose_head(model: str, paths: Sequence[str]) -> str | None:
         return not is_named_after(name, model), kind, is_unquantized, preference(path)
 
     return min(_heads_among(paths), key=order, default=None)
+
+
+def projector_preference(file_name: str, model: str) -> tuple[bool, int]:
+    quantization = quantization_in(file_name)
+    known = _PREFERRED_PROJECTORS
+    rank = known.index(quantization) if quantization in known else len(known)
+    return name_key(family(file_name)) != name_key(family(model)), rank
+
+
+def choose_projector(model: str, paths: Sequence[str]) -> str | None:
+    """For the model at that path, among the paths in its repository: in its folder or above, and no other model's."""
+    own = PurePosixPath(model)
+    found = [path for path in map(PurePosixPath, paths) if path.suffix.lower() == ".gguf"]
+    others = {name_key(family(path.name)) for path in found if not is_companion(path.name)}
+    others -= {name_key(family(own.name))}
+    fitting = [
+        path
+        for path in found
+        if is_projector(path.name) and path.parent in own.parents and name_key(family(path.name)) not in others
+    ]
+    fitting.sort(key=lambda path: (-len(path.parts), projector_preference(path.name, own.name)))
+    return str(fitting[0]) if fitting else None
 
 
 def _heads_among(paths: Sequence[str]) -> list[str]:

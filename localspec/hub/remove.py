@@ -8,40 +8,60 @@ from pathlib import Path
 from localspec.backend.header import parts_of
 from localspec.errors import ModelError
 from localspec.hub import catalog, reference
-from localspec.hub.discover import STORE, Found, discover
+from localspec.hub.discover import STORE, Found, Scan
 from localspec.hub.names import find, suggestion
+from localspec.hub.projectors import orphans
 from localspec.hub.pull import locked, staging_folder
 from localspec.system import files
 
 
+class NotStoredError(ModelError):
+    """No model has that name."""
+
+
 def remove(typed: str) -> list[Path]:
-    """Returns what was deleted, which may be an unfinished download."""
-    models = discover()
-    ours = [model for model in models if _was_pulled(model)]
+    """By its path or its name. Returns what was deleted, which may be an unfinished download."""
+    scan = Scan()
     named = os.path.abspath(files.expand(typed))  # noqa: PTH100 - a link must not be followed
-    model = next((model for model in ours if os.path.abspath(model.path) == named), None)  # noqa: PTH100
-    model = model or find(typed, [model for model in models if model.name == typed] or ours)
+    ours = filter(_was_pulled, scan.models())
+    return _remove(next((each.name for each in ours if os.path.abspath(each.path) == named), typed), scan)  # noqa: PTH100
+
+
+def remove_by_name(name: str) -> list[Path]:
+    """The same for a name from the network, which is never taken as a path."""
+    scan = Scan()
+    return _remove(name if find(name, scan.models()) else name.removesuffix(":latest"), scan)
+
+
+def _remove(typed: str, scan: Scan) -> list[Path]:
+    models = scan.models()
+    ours = [model for model in models if _was_pulled(model)]
+    model = find(typed, [model for model in models if model.name == typed] or ours)
     wanted = reference.parse(typed)
     entry = catalog.find(typed)
     if model and model in ours:
-        siblings = [other.name for other in ours if other.repository and other.repository == model.repository]
+        beside = [other for other in ours if other.repository and other.repository == model.repository]
+        siblings = [other.name for other in beside if not reference.is_projector(other.path.name)]
         if wanted and not (wanted.quantization or wanted.file) and len(siblings) > 1:
             raise ModelError(f"{typed} could be {' or '.join(siblings)}. Name one.")
-        return _delete(model.repository or model.name, parts_of(model.path))
+        return _delete(model.repository or model.name, [*parts_of(model.path), *orphans(model.path, scan)])
     download = entry.name if entry else wanted.repository if wanted else None
     if download and staging_folder(download).exists():
         return _delete(download, [])
     if other := find(typed, models):
         owner = f"Remove it in {other.origin}, or delete" if other.origin not in (STORE, "./models") else "Delete"
         raise ModelError(f"localspec did not download {other.name}. {owner} {other.path} yourself.")
-    raise ModelError(
+    raise NotStoredError(
         f"localspec stores no '{typed[:200]}'. {suggestion(typed, ours)}`localspec list` shows what it has."
     )
 
 
 def _was_pulled(model: Found) -> bool:
     entry = catalog.find(model.path.name)
-    return model.origin == STORE and bool(model.repository or (entry and entry.path == model.path))
+    if model.origin != STORE or not model.repository:
+        return model.origin == STORE and entry is not None and entry.path == model.path
+    # A folder that is linked into the store belongs to whoever made it.
+    return Path(os.path.realpath(catalog.repository_store())) in Path(os.path.realpath(model.path.parent)).parents
 
 
 def _delete(download: str, paths: list[Path]) -> list[Path]:

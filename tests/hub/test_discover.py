@@ -82,13 +82,12 @@ def test_what_cannot_run_is_marked_with_the_reason(machine, tiny):
     Path("models/cut.gguf").write_bytes(tiny.read_bytes()[:50_000])
     Path("models/page.gguf").write_text("<html>")
     write_model(Path("models/mmproj.gguf"), "clip")
-    write_model(Path("models/embedder.gguf"), settings={"pooling_type": 1})
     write_model(Path("models/head.gguf"), "eagle3")
     write_model(Path("models/holed.gguf"), parts=10)
     Path("models/holed-00002-of-00003.gguf").unlink()
     link(Path("models/dangling.gguf"), "nowhere")
     put(tiny, Path("models/good.gguf" if sys.platform == "win32" else "models/good\x1b[2J.gguf"))
-    reasons = {"cut": "truncated", "page": "not a GGUF", "mmproj": "projector", "embedder": "an embedding"}
+    reasons = {"cut": "truncated", "page": "not a GGUF", "mmproj": "projector"}
     reasons |= {
         "head": "a draft head",
         "holed": "holed-00002-of-00003.gguf, it cannot be",
@@ -97,7 +96,7 @@ def test_what_cannot_run_is_marked_with_the_reason(machine, tiny):
     problems = {name: record["problem"] for name, record in listed().items()}
     assert [name for name, reason in reasons.items() if reason not in problems[name]] == []
     text = localspec("list").stdout
-    assert (text.count("unusable: "), text.count("\n"), "\x1b" in text) == (6, 9, False)
+    assert (text.count("unusable: "), text.count("\n"), "\x1b" in text) == (5, 8, False)
 
 
 @pytest.mark.parametrize("last", ["plain", "tokenizer.ggml.decoy"])

@@ -191,7 +191,7 @@ def test_two_at_once_download_it_once(repository, tiny):
     with ThreadPoolExecutor() as pool:
         results = list(pool.map(lambda _: localspec("pull", "org/Repo-GGUF", env=repository.environment), range(2)))
     assert [Path(result.stdout.strip()).read_bytes() for result in results] == [tiny.read_bytes()] * 2
-    assert len(repository.downloads) == 1
+    assert [download.path for download in repository.downloads].count("org/Repo-GGUF/m.q4_k_m.gguf") == 1
 
 
 def test_rm_leaves_what_others_stored(repository, home, tiny):
