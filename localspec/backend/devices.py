@@ -7,12 +7,14 @@ import platform
 import re
 import shutil
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from localspec.backend import cores
 from localspec.backend.native import ggml, llama
 from localspec.system import forks
 
@@ -39,6 +41,7 @@ class Device:
     description: str
     free_bytes: int
     shares_ram: bool = False
+    reclaims_ram: bool = False  # whether the system takes `free_bytes` from other programs if it must
     is_remote: bool = False
     handle: int = 0
 
@@ -53,6 +56,7 @@ class Device:
             description=ggml.backend_dev_description(handle).decode(errors="replace"),
             free_bytes=free.value,
             shares_ram=is_unified and not is_remote,
+            reclaims_ram=_is_apple_silicon() and not is_remote,
             is_remote=is_remote,
             handle=handle,
         )
@@ -110,15 +114,33 @@ def _is_apple_silicon() -> bool:
 def free_ram() -> tuple[int, int]:
     """What can be used without swapping, and with it. Container limits count."""
     memory = psutil.virtual_memory()
-    # macOS compresses other programs' memory and grows its swap on demand.
     free = memory.available
-    with_swap = memory.total if psutil.MACOS else memory.available + psutil.swap_memory().free
+    # macOS compresses other programs' memory and grows its swap on demand.
+    with_swap = memory.total if psutil.MACOS else memory.available + _free_swap()
     for limit, statistics, entry in _MEMORY_FILES:
         with suppress(OSError, ValueError, KeyError):  # no container limit
             used = dict(line.split() for line in (_CONTROL_GROUPS / statistics).read_text().splitlines())[entry]
             left = int((_CONTROL_GROUPS / limit).read_text()) - int(used)
             free = min(free, left)
             with_swap = min(with_swap, left)
+    return free, with_swap
+
+
+def _free_swap() -> int:
+    try:
+        return psutil.swap_memory().free
+    except (RuntimeError, OSError):  # Windows, with its performance counters off
+        return 0
+
+
+def usable_ram(found: Sequence[Device]) -> tuple[int, int]:
+    """As `free_ram`, with what these devices can reclaim. A Mac in use has few free pages, whatever it could spare."""
+    free, with_swap = free_ram()
+    for device in found:
+        if device.reclaims_ram:
+            # The CPU's part comes on top of Metal's working set. Half of the rest is left to the system.
+            beside = min(free, (with_swap - device.free_bytes) // 2)
+            free = max(free, min(device.free_bytes + beside, with_swap))
     return free, with_swap
 
 
@@ -129,8 +151,8 @@ def remove_blas() -> None:
 
 
 def default_threads() -> int:
-    """The physical cores that this process may use."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    """The physical cores that this process may use, less the efficiency cores."""
+    limits = [cores.performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     for names in _QUOTA_FILES:

@@ -2,7 +2,7 @@
 
 import logging
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from localspec.backend import devices, rpc
@@ -11,7 +11,7 @@ from localspec.backend.experts import expert_bytes
 from localspec.backend.header import Header
 from localspec.backend.heads import HeadSpec
 from localspec.backend.memory import Footprint, Need
-from localspec.backend.placement import Offload, Placement, layer_count, place
+from localspec.backend.placement import Offload, Placement, layer_count, place, second_copy_bytes
 from localspec.data.options import MAX_DEFAULT_CONTEXT, MIN_CONTEXT, LoadOptions
 from localspec.errors import ModelError
 from localspec.system.files import size_text
@@ -42,7 +42,7 @@ class Budget:
     def measure(cls, options: LoadOptions, found: Sequence[Device]) -> "Budget":
         limit = None if options.max_vram is None else int(options.max_vram * GB)
         usable = [replace(at, free_bytes=at.free_bytes - _DEVICE_MARGIN if limit is None else limit) for at in found]
-        ram = devices.free_ram() if options.max_ram is None else (int(options.max_ram * GB),) * 2
+        ram = devices.usable_ram(found) if options.max_ram is None else (int(options.max_ram * GB),) * 2
         return cls(usable, *ram)
 
 
@@ -73,6 +73,7 @@ def plan(
         )
     if not chosen:
         raise fitter.refusal(shortest)
+    chosen = fitter.with_second_copies(chosen)
     if chosen.context_size < wanted:
         log.warning("The context is %s tokens, to fit in memory. --ctx-size sets it.", f"{chosen.context_size:,}")
     if budget.devices and not chosen.target.offload and fitter.asked_layers != 0:
@@ -88,6 +89,13 @@ def _name_of(draft: Header | HeadSpec) -> str:
     if isinstance(draft, Header):
         return draft.path.name
     return "head" if draft.is_in_the_target else draft.header.path.name
+
+
+def _without_a_second_copy(header: Header, kernel: str, offload: Offload, cpu_expert_layers: int = 0) -> Placement:
+    placement = place(header, kernel, offload, cpu_expert_layers)
+    if not second_copy_bytes(header, placement):
+        return placement
+    return replace(placement, isa=None, why_not_our_kernels="RAM has no room for ours to keep a second copy of weights")
 
 
 class _Fitter:
@@ -124,6 +132,20 @@ class _Fitter:
         first = bisect_left(sizes, True, key=lambda size: not self._shortfall(self._at(size), ram))
         return self._at(sizes[first]) if first < len(sizes) else None
 
+    def with_second_copies(self, plan: Plan) -> Plan:
+        """Adds them to the plan. Without room our kernels give way, since a prompt gains far more from the GPU."""
+        copies = second_copy_bytes(self._target, plan.target)
+        if isinstance(self._draft, Header) and plan.draft:
+            copies += second_copy_bytes(self._draft, plan.draft)
+        if not copies or plan.ram + copies <= self._budget.ram:
+            return replace(plan, ram=plan.ram + copies)
+        if self._options.kernel == "auto":
+            stock = self._at(plan.context_size, _without_a_second_copy)
+            if not self._shortfall(stock, max(plan.ram, self._budget.ram)):
+                return stock
+        log.warning("RAM is short, so a long prompt may read %s of weights from the disk again.", size_text(copies))
+        return plan
+
     def refusal(self, context_size: int) -> ModelError:
         options = self._options
         ram = self._budget.ram_with_swap
@@ -152,7 +174,7 @@ class _Fitter:
                 return f"{size_text(size)} on {name}, and {size_text(self._free[name])} is free"
         return None
 
-    def _at(self, context_size: int) -> Plan:
+    def _at(self, context_size: int, place: Callable[..., Placement] = place) -> Plan:
         vram: dict[str, int] = {}
         experts = self._cpu_expert_layers(context_size)
         offload = self._offload(self._target, self.asked_layers, context_size, self._budget.devices, vram, experts)

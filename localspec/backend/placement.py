@@ -1,10 +1,12 @@
 """Decides, before a model loads, where it runs and on whose kernels."""
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from localspec.backend.devices import Device
+from localspec.backend.experts import is_an_expert
 from localspec.backend.header import Header
 from localspec.backend.native import ggml
 from localspec.errors import InvalidInputError
@@ -13,6 +15,8 @@ from localspec.kernels.library import KernelsUnavailableError, Library, built_li
 
 # Our kernels cost the whole model llama.cpp's own repacking, so they must cover most of it.
 _MIN_COVERED_SHARE = 0.5
+_READ_IN_PLACE = ("f32", "f16", "bf16")
+_BLOCK = re.compile(r"blk\.(\d{1,4})\.")
 
 
 # The last layers of a model, in order, by device. The output counts as a layer, as in llama.cpp.
@@ -37,6 +41,23 @@ class Placement:
 
 def layer_count(header: Header) -> int:
     return header.number("block_count") + 1
+
+
+def second_copy_bytes(header: Header, placement: Placement) -> int:
+    """For a batch of 32 tokens or more, llama.cpp sends the CPU's weights to a local GPU, from the file's pages.
+
+    Those then stay resident beside our kernels' repacked copy.
+    """
+    if not placement.isa or all(device.is_remote for device, _ in placement.offload):
+        return 0
+    repacked = {name.lower() for name in kernel_library().formats}.difference(_READ_IN_PLACE)
+    cpu_layers = min(layer_count(header) - placement.gpu_layers, header.layers)
+    size = 0
+    for name, tensor in header.tensors.items():
+        if tensor.type_name in repacked and (block := _BLOCK.match(name)):
+            on_the_cpu = max(cpu_layers, placement.cpu_expert_layers if is_an_expert(name) else 0)
+            size += tensor.size if int(block[1]) < on_the_cpu else 0
+    return size
 
 
 @functools.cache

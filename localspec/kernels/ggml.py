@@ -15,19 +15,24 @@ _P = c_void_p
 # The result's type, then the arguments'.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "add": (_P, _P, _P, _P),
+    "backend_alloc_ctx_tensors_from_buft": (_P, _P, _P),
+    "backend_buffer_free": (None, _P),
     "backend_buffer_is_host": (c_bool, _P),
     "backend_cpu_buffer_type": (_P,),
     "backend_dev_backend_reg": (_P, _P),
+    "backend_dev_by_type": (_P, c_int),
     "backend_dev_count": (c_size_t,),
     "backend_dev_description": (c_char_p, _P),
     "backend_dev_get": (_P, c_size_t),
     "backend_dev_memory": (None, _P, _P, _P),
     "backend_dev_name": (c_char_p, _P),
+    "backend_dev_supports_op": (c_bool, _P, _P),
     "backend_dev_type": (c_int, _P),
     "backend_reg_by_name": (_P, c_char_p),
     "backend_reg_dev_count": (c_size_t, _P),
     "backend_reg_dev_get": (_P, _P, c_size_t),
     "backend_reg_get_proc_address": (_P, _P, c_char_p),
+    "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
     "backend_unload": (None, _P),
     "blck_size": (c_int64, c_int),
     "build_forward_expand": (None, _P, _P),
@@ -63,6 +68,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "threadpool_params_init": (None, _P, c_int),
     "transpose": (_P, _P, _P),
     "type_name": (c_char_p, c_int),
+    "version": (c_char_p,),
     "view_3d": (_P, _P, _P, c_int64, c_int64, c_int64, c_size_t, c_size_t, c_size_t),
 }
 

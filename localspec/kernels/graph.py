@@ -1,7 +1,9 @@
 """Runs small ggml graphs on NumPy arrays, with or without our kernels."""
 
 import ctypes
+import itertools
 import math
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,8 @@ from numpy.typing import NDArray
 
 from localspec.kernels.ggml import Ggml, InitParams
 from localspec.kernels.library import Session
+
+_CPU_DEVICE = 0
 
 
 def quantize(ggml: Ggml, values: NDArray[Any], type_name: str) -> NDArray[np.uint8]:
@@ -21,6 +25,14 @@ def quantize(ggml: Ggml, values: NDArray[Any], type_name: str) -> NDArray[np.uin
     return out
 
 
+def _extra_buffer_types(ggml: Ggml, cpu: int) -> list[int]:
+    address = ggml.backend_reg_get_proc_address(ggml.backend_dev_backend_reg(cpu), b"ggml_backend_dev_get_extra_bufts")
+    if not address:
+        return []
+    listed = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)(address)(cpu)
+    return list(itertools.takewhile(bool, listed))  # it ends in a null
+
+
 class Graph:
     """Shapes are NumPy's, the reverse of ggml's."""
 
@@ -28,11 +40,13 @@ class Graph:
         self.ggml = ggml
         self.context = ggml.init(InitParams(megabytes << 20, None, False))
         self._writes: list[int] = []
+        self._resources = ExitStack()
 
     def __enter__(self) -> "Graph":
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._resources.close()
         self.ggml.free(self.context)
 
     def tensor(self, raw: NDArray[Any], type_name: str, shape: tuple[int, ...], name: str = "") -> int:
@@ -44,6 +58,23 @@ class Graph:
 
     def floats(self, values: NDArray[Any], type_name: str = "f32", name: str = "") -> int:
         return self.tensor(quantize(self.ggml, values, type_name), type_name, values.shape, name)
+
+    def repacked(self, values: NDArray[Any], type_name: str, inputs: int) -> int | None:
+        """A matrix as llama.cpp's loader would repack it to multiply `inputs` on this CPU, if it would."""
+        ggml = self.ggml
+        cpu = ggml.backend_dev_by_type(_CPU_DEVICE)
+        sizes = (ctypes.c_int64 * 2)(*reversed(values.shape))
+        for buffer_type in _extra_buffer_types(ggml, cpu):
+            context = ggml.init(InitParams(1 << 12, None, True))
+            self._resources.callback(ggml.free, context)
+            weights: int = ggml.new_tensor(context, ggml.type_ids[type_name], 2, sizes)
+            buffer = ggml.backend_alloc_ctx_tensors_from_buft(context, buffer_type)
+            self._resources.callback(ggml.backend_buffer_free, buffer)
+            if buffer and ggml.backend_dev_supports_op(cpu, ggml.mul_mat(self.context, weights, inputs)):
+                raw = quantize(ggml, values, type_name)
+                ggml.backend_tensor_set(weights, raw.ctypes.data, 0, raw.nbytes)
+                return weights
+        return None
 
     def cache(self, rows: NDArray[Any], cells: NDArray[Any], size: int, type_name: str = "f16") -> int:
         """A cache of `size` cells, as attention sees it. The next `run` writes (token, head, element) `rows`."""

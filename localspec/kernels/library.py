@@ -21,6 +21,8 @@ _OPS = (
     *("ADD", "MUL", "RMS_NORM", "ROPE", "GLU"),
     *("TRANSPOSE", "GET_ROWS", "CPY", "CONCAT", "SSM_CONV", "GATED_DELTA_NET", "SCALE"),
 )
+# The one whose ggml-backend-impl.h src/buffers.cpp follows. LLAMA_CPP_LIB_PATH can load another.
+_GGML_VERSION = b"1.0.0"
 
 
 class KernelsUnavailableError(Exception):
@@ -54,7 +56,7 @@ class Library:
         self.can_run = bind("can_run", c_bool, c_char_p)
         self.open = bind("open", c_void_p, c_char_p, c_void_p, c_int, c_bool)
         self.share_with_gpu = bind("share_with_gpu", None, c_void_p, c_void_p)
-        self.zero_lazily = bind("zero_lazily", None, c_void_p)
+        self._zero_lazily = bind("zero_lazily", None, c_void_p)
         self.set_shortlist = bind("set_shortlist", None, c_void_p, c_int64, c_void_p, c_int64)
         self.write_out_states = bind("write_out_states", None, c_void_p, c_int)
         self.release_snapshots = bind("release_snapshots", None, c_void_p)
@@ -66,6 +68,13 @@ class Library:
         self.formats = _names(bind("format_name", c_char_p, c_int))
         ids = [ops[name] for name in _OPS] + [types[name] for name in self.formats]
         self.ids = (c_int32 * len(ids))(*ids)
+
+    def zero_lazily(self, buffer_type: int) -> bool:
+        """Returns whether it does. Nothing can test the private table that it writes to, so the version must match."""
+        is_known = hasattr(self.ggml, "version") and self.ggml.version() == _GGML_VERSION
+        if is_known:
+            self._zero_lazily(buffer_type)
+        return is_known
 
 
 class Session:

@@ -94,15 +94,17 @@ def _recurrent_layer(graph: Graph, session: Session | None) -> NDArray[np.float3
 
 
 def time_product(library: Library, isa: str | None) -> float:
-    """Seconds for a typical verification product with that instruction set, or with ggml's own kernels."""
+    """Seconds for a typical verification product with that instruction set, or with ggml's best kernels."""
     rows = 512
     columns = 2048
     tokens = 5
     random = np.random.default_rng(0)
     session = Session(library, isa, 1) if isa else None
     with Graph(library.ggml) as graph:
-        weights = graph.floats(random.standard_normal((rows, columns)), "q4_K", "test.weight")
-        product = library.ggml.mul_mat(graph.context, weights, graph.floats(random.standard_normal((tokens, columns))))
+        values = random.standard_normal((rows, columns))
+        x = graph.floats(random.standard_normal((tokens, columns)))
+        repacked = None if session else graph.repacked(values, "q4_K", x)
+        product = library.ggml.mul_mat(graph.context, repacked or graph.floats(values, "q4_K", "test.weight"), x)
         times = []
         for _ in range(50):
             start = time.perf_counter()

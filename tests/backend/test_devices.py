@@ -3,7 +3,7 @@ import os
 import psutil
 import pytest
 
-from localspec.backend import devices
+from localspec.backend import cores, devices
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,7 @@ def test_threads_default_to_the_physical_cores_that_may_be_used(tmp_path, monkey
     for name, text in limits.items():
         (tmp_path / name).write_text(text + "\n")
     monkeypatch.setattr(devices, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(cores, "performance_cores", lambda: None)
     monkeypatch.setattr(psutil, "cpu_count", lambda logical: 16 if logical else 8)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)), raising=False)
     assert devices.default_threads() == expected

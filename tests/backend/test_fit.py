@@ -69,7 +69,9 @@ def test_experts_leave_a_small_gpu_before_whole_layers_do(tmp_path):
     whole = fitted(PLENTY)
     dense = fitted(PLENTY, n_cpu_moe=99)
     experts = sum(tensor.size for name, tensor in header.tensors.items() if "_exps" in name)
-    assert whole.vram["GPU"] - dense.vram["GPU"] == dense.ram - whole.ram == experts
+    stock = fitted(PLENTY, n_cpu_moe=99, kernel="off")
+    assert whole.vram["GPU"] - dense.vram["GPU"] == stock.ram - whole.ram == experts
+    assert dense.ram - stock.ram == (experts if dense.target.isa else 0)
     assert (whole.target.isa, dense.target.isa) == (None, fitted(0).target.isa)
     assert placed(whole.vram["GPU"]) == (13, 0)
     assert placed(whole.vram["GPU"] - 1) == (13, 1)
@@ -95,6 +97,13 @@ def test_a_gpu_that_shares_ram_counts_against_it(planned):
     apart = planned(PLENTY)
     shared = planned(card(PLENTY, shares_ram=True))
     assert shared.ram == apart.ram + apart.vram["GPU"]
+
+
+def test_a_projector_and_adapters_take_their_ram_from_the_context(models, planned):
+    ram = planned(alone=True).ram
+    chosen = plan(LoadOptions(), Budget([], ram, ram), models[0], None, extra_ram=10**7)
+    assert chosen.context_size < 8192
+    assert chosen.ram == planned(alone=True, ctx_size=chosen.context_size).ram + 10**7 <= ram
 
 
 def test_24_a_budget_that_fits_the_target_only(planned, caplog):

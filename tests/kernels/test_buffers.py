@@ -20,9 +20,15 @@ def call(name, *signature):
     return ctypes.CFUNCTYPE(*signature)((f"ggml_backend_{name}", llama.llama_cpp._lib))
 
 
+def test_another_ggmls_table_is_not_touched(monkeypatch):
+    monkeypatch.setattr(ggml, "version", lambda: b"0.9.4")
+    monkeypatch.delattr(kernel_library(), "_zero_lazily")
+    assert not kernel_library().zero_lazily(ggml.backend_cpu_buffer_type())
+
+
 def test_clearing_sets_every_byte_and_zeros_take_no_memory():
     for _ in range(2):
-        kernel_library().zero_lazily(ggml.backend_cpu_buffer_type())
+        assert kernel_library().zero_lazily(ggml.backend_cpu_buffer_type())
     buffer = call("buft_alloc_buffer", c_void_p, c_void_p, c_size_t)(ggml.backend_cpu_buffer_type(), SIZE)
     data = np.ctypeslib.as_array(call("buffer_get_base", ctypes.POINTER(c_uint8), c_void_p)(buffer), (SIZE,))
     resident = []

@@ -38,6 +38,29 @@ def test_the_self_test_notices_wrong_ids(swapped):
         self_test.check(wrong, NATIVE)
 
 
+def test_llama_cpp_is_timed_on_its_repacked_weights(monkeypatch):
+    random = np.random.default_rng(0)
+    values = random.standard_normal((32, 256))
+    inputs = random.standard_normal((5, 256))
+    with Graph(ggml) as graph:
+        x = graph.floats(inputs)
+        assert graph.repacked(values, "f32", x) is None
+        if not (weights := graph.repacked(values, "q4_K", x)):
+            pytest.skip("this llama.cpp does not repack Q4_K on this CPU")
+        product = graph.run(ggml.mul_mat(graph.context, weights, x), (5, 32), None)
+    assert np.abs(product - inputs @ values.T).max() < 0.1 * np.abs(product).max()
+    monkeypatch.setattr(Graph, "floats", floats_only(Graph.floats))
+    assert self_test.time_product(placement.kernel_library(), None) > 0
+
+
+def floats_only(floats):
+    def checked(graph, values, type_name="f32", name=""):
+        assert type_name == "f32"
+        return floats(graph, values)
+
+    return checked
+
+
 class FakeLibrary:
     path = Path(__file__)
 
