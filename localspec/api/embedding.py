@@ -3,13 +3,12 @@
 import logging
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 
 import numpy as np
 
 from localspec.api.drafts import layers_of
+from localspec.api.planning import plan_load
 from localspec.backend import devices, fit, trial
-from localspec.backend.header import read_header
 from localspec.backend.model import Weights
 from localspec.backend.pooling import PoolingContext
 from localspec.backend.pooling_inputs import PoolingInputs
@@ -60,19 +59,15 @@ def load_embedder(
     options: LoadOptions, resources: ExitStack, models: ModelFiles, *, may_crash: bool = False
 ) -> Embedder:
     """As `loading.load_model`."""
-    header = read_header(models.target, any_task=True)
+    planned = plan_load(options, models, fit.Budget.measure(options, fit.offered_devices(options)))
+    header, _, sidecars, plan = planned
     if header.task == "embed" and not header.number("pooling_type"):
         log.warning("%s does not say how to pool its tokens, so their mean is taken.", header.path.name)
-    trained = header.number("context_length")
-    if options.ctx_size and trained:
-        options = replace(options, ctx_size=min(options.ctx_size, trained))
-    options = replace(options, parallel=1, spare_sequences=0, cache_type="f16")
-    plan = fit.plan(options, fit.Budget.measure(options, fit.offered_devices(options)), header, None)
     with waiting("Loading the model"):
         if not may_crash:
             trial.check(header)
         threads = resources.enter_context(closing(devices.ThreadPool(options.threads or devices.default_threads())))
-        weights = resources.enter_context(closing(Weights(header, plan.target)))
+        weights = resources.enter_context(closing(Weights(header, plan.target, loras=sidecars.loras)))
         context = resources.enter_context(closing(PoolingContext(weights, plan.context_size, threads)))
         context.pool([[0]])  # which repacks the weights, or warms the GPU
     info = ModelInfo(
@@ -89,6 +84,7 @@ def load_embedder(
         rounding_caveat=None,
         layers=layers_of(weights),
         cpu_expert_layers=weights.placement.cpu_expert_layers,
-        estimated_bytes={"RAM": plan.ram, **plan.vram},
+        estimated_bytes=planned.estimated_bytes,
+        loras=tuple((lora.header.path, lora.scale) for lora in sidecars.loras),
     )
     return Embedder(weights, context, info)

@@ -10,13 +10,15 @@ import numpy as np
 
 from localspec.api import timing
 from localspec.api.drafts import Draft, head_draft, layers_of, model_draft, passes_its_trial, unless_it_fails
+from localspec.api.planning import plan_load
 from localspec.api.priming import Primer
+from localspec.api.saving import open_disk_cache
 from localspec.backend import devices, fit, trial
 from localspec.backend.context import Context
-from localspec.backend.header import Header, read_header
-from localspec.backend.heads import HeadSpec, read_draft
+from localspec.backend.header import Header
+from localspec.backend.heads import HeadSpec
 from localspec.backend.model import Weights
-from localspec.backend.placement import Placement
+from localspec.backend.unused_gpu import unused_gpu
 from localspec.chat.prompter import Prompter
 from localspec.chat.template import CHATML, ChatTemplate
 from localspec.contracts.backend import Chunk
@@ -81,30 +83,23 @@ def _load(
     template_source: str | None,
     may_crash: bool,
 ) -> LoadedModel:
-    header = read_header(models.target)
-    wanted = None
-    with unless_it_fails(options):
-        wanted = read_draft(models.draft, header) if models.draft else None
-    plan = fit.plan(options, budget, header, wanted)
+    planned = plan_load(options, models, budget, any_task=False)
+    header, wanted, sidecars, plan = planned
     head = wanted if isinstance(wanted, HeadSpec) and plan.draft and passes_its_trial(wanted, options) else None
     _warn_of_an_unused_gpu(options, budget)
     threads = resources.enter_context(closing(devices.ThreadPool(options.threads or devices.default_threads())))
 
-    def load(header: Header, placement: Placement, size: int, *, is_target: bool) -> Context:
-        cache_type = options.cache_type if is_target else "f16"
-        if not may_crash:
-            trial.check(header, cache_type)
-        with_mtp = bool(head and head.is_in_the_target)
-        weights = resources.enter_context(closing(Weights(header, placement, with_mtp=with_mtp)))
-        context = Context(weights, size, threads, options.sequences, cache_type, takes_drafts=is_target)
-        return resources.enter_context(closing(context))
-
-    target = load(header, plan.target, plan.context_size, is_target=True)
-    weights = target.weights
+    if not may_crash:
+        trial.check(header, options.cache_type)
+    with_mtp = bool(head and head.is_in_the_target)
+    weights = resources.enter_context(closing(Weights(header, plan.target, with_mtp=with_mtp, loras=sidecars.loras)))
+    projector = sidecars.open_projector(options, weights, threads, resources)
+    target = Context(weights, plan.context_size, threads, options.sequences, options.cache_type, projector=projector)
+    resources.enter_context(closing(target))
     modelfile = models.modelfile
     template = _template(weights, template_source, options)
     tools_template = None if template_source else _tools_template(weights)
-    prompter = Prompter(weights.vocabulary, template, target.context_size, tools_template, modelfile.system)
+    prompter = Prompter(weights.vocabulary, template, target.context_size, tools_template, modelfile.system, projector)
     if plan.context_size > weights.trained_context:
         log.warning("The model was trained on %s tokens; past them its text may degrade.", weights.trained_context)
     target_costs = timing.model_costs(target)
@@ -116,7 +111,11 @@ def _load(
         if plan.draft and head:
             draft = head_draft(head, plan.draft, target, threads, options.sequences, resources)
         elif plan.draft and isinstance(wanted, Header):
-            draft = model_draft(load(wanted, plan.draft, plan.draft_context_size, is_target=False), target)
+            if not may_crash:
+                trial.check(wanted)
+            draft_weights = resources.enter_context(closing(Weights(wanted, plan.draft)))
+            context = Context(draft_weights, plan.draft_context_size, threads, options.sequences, takes_drafts=False)
+            draft = model_draft(resources.enter_context(closing(context)), target)
     planner = Planner(target_costs, draft.costs if draft else None)
 
     def frozen_planner() -> Planner:
@@ -141,7 +140,9 @@ def _load(
         layers=layers_of(weights),
         cpu_expert_layers=weights.placement.cpu_expert_layers,
         draft_layers=draft.layers if draft else {},
-        estimated_bytes={"RAM": plan.ram, **plan.vram},
+        estimated_bytes=planned.estimated_bytes,
+        projector_path=projector.path if projector else None,
+        loras=tuple((lora.header.path, lora.scale) for lora in sidecars.loras),
         chat_format=prompter.summary,
     )
     # A draft that shares the target's tokens knows all that the prior does.
@@ -155,6 +156,7 @@ def _load(
         drafters=_drafters(options, target, draft, primer),
         parallel=options.parallel,
         sequences=options.sequences,
+        disk_cache=open_disk_cache(options, target, info.projector_path),
     )
     all_weights = [each.weights for each in (target, draft) if each]
     return LoadedModel(engine, info, all_weights, {**_sampling_defaults(header), **modelfile.options}, primer)
@@ -171,7 +173,7 @@ def _drafters(options: LoadOptions, target: Context, draft: Draft | None, primer
 
 
 def _warn_of_an_unused_gpu(options: LoadOptions, budget: fit.Budget) -> None:
-    if options.gpu_layers != 0 and options.kernel in ("auto", "off") and (advice := devices.unused_gpu()):
+    if options.gpu_layers != 0 and options.kernel in ("auto", "off") and (advice := unused_gpu()):
         log.warning("%s", advice)
     elif options.gpu_layers and not budget.devices:
         log.warning("--gpu-layers has no effect: this build of llama.cpp finds no GPU.")

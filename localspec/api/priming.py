@@ -2,6 +2,7 @@
 
 import logging
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -26,6 +27,8 @@ class Primer:
         """With no `idle_seconds`, it does nothing when idle."""
         self.prior = Prior(target.vocabulary_size)
         self.path = priors.path_of(target.weights.header)
+        if loras := [(lora.header.path.name, lora.scale) for lora in target.weights.adapters.loras]:
+            self.path = self.path.with_suffix(f".{zlib.crc32(ascii(loras).encode()):08x}")
         self.prior.adopt(priors.read(self.path))
         self._target = target
         self._prefix = target.weights.vocabulary.tokenize(PREFIX)

@@ -1,6 +1,11 @@
 """Writes chunks into llama.cpp's batch."""
 
+import ctypes
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from localspec.backend.native import llama
 from localspec.contracts.backend import ROOT, Chunk
@@ -39,6 +44,16 @@ class NativeBatch:
             self._sequences[at][0] = chunk.sequence
         self.length += len(tokens)
         self.native.n_tokens = self.length
+
+    def of_rows(self, sequence: int, rows: NDArray[np.float32], positions: NDArray[np.int32]) -> Any:
+        """A batch with an image's rows in place of tokens. It lasts as long as the two arrays, and until `add`."""
+        self.length = 0
+        self.add(Chunk(sequence, [PADDING] * len(rows), 0), 0)
+        batch = llama.llama_batch.from_buffer_copy(self.native)
+        batch.token = None
+        batch.embd = rows.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
+        batch.pos = positions.ctypes.data_as(ctypes.POINTER(ctypes.c_int32))
+        return batch
 
     def branch(self, chunk: Chunk, lanes: Sequence[int], branch_ids: Sequence[int]) -> None:
         """Moves a lone chunk's branches to their own sequences, each of which also gets the tokens that lead to it."""

@@ -5,7 +5,7 @@ This serves for prompts, and for the drafts that snapshots cannot roll back.
 
 import ctypes
 from collections import defaultdict
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from localspec.backend.native import llama
@@ -40,16 +40,22 @@ class Checkpoints:
     def note_chunk(self, chunk: Chunk, length: int, *, has_snapshots: bool) -> None:
         """Saves the state before the chunk, if it may be needed."""
         starts_a_draft = (bool(chunk.draft) and not has_snapshots) or 0 < chunk.speculative <= len(chunk.tokens)
-        rollback = self._rollbacks.pop(chunk.sequence, 0)
-        if not length or not (starts_a_draft or len(chunk.tokens) > _MAX_REPLAY):
-            return
-        kind = "draft" if starts_a_draft else "prompt"
-        saved = self._saved[chunk.sequence]
-        size = llama.llama_state_seq_get_size_ext(self._context, chunk.sequence, _FLAGS)
+        is_inside_an_image = chunk.image is not None and chunk.tokens[0] != chunk.image.cells[0]
+        if length and not is_inside_an_image and (starts_a_draft or len(chunk.tokens) > _MAX_REPLAY):
+            self._save(chunk.sequence, length, "draft" if starts_a_draft else "prompt")
+        self._rollbacks.pop(chunk.sequence, None)
+
+    def states_written_out(self, sequence: int) -> AbstractContextManager[None]:
+        """Within it, llama.cpp can read the sequence's state."""
+        return self._session.states_written_out(self._rollbacks.get(sequence, 0)) if self._session else nullcontext()
+
+    def _save(self, sequence: int, length: int, kind: str) -> None:
+        saved = self._saved[sequence]
+        size = llama.llama_state_seq_get_size_ext(self._context, sequence, _FLAGS)
         earlier = saved.pop(kind, None)
         state = earlier.state if earlier and len(earlier.state) == size else (ctypes.c_uint8 * size)()
-        with self._session.states_written_out(rollback) if self._session else nullcontext():
-            if llama.llama_state_seq_get_data_ext(self._context, state, size, chunk.sequence, _FLAGS) == size:
+        with self.states_written_out(sequence):
+            if llama.llama_state_seq_get_data_ext(self._context, state, size, sequence, _FLAGS) == size:
                 saved[kind] = _Checkpoint(length, state)
 
     def restore(self, sequence: int, max_length: int) -> int:

@@ -1,8 +1,12 @@
 """A llama.cpp context: the `Backend` that the engine runs on. It refuses any call that llama.cpp would abort on."""
 
 from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
-from localspec.backend import devices
+import numpy as np
+
+from localspec.backend import devices, saving
 from localspec.backend.batch import PADDING, NativeBatch
 from localspec.backend.branches import Branches, lanes_of
 from localspec.backend.cells import Cells
@@ -13,9 +17,13 @@ from localspec.backend.opening import batch_size, check_pass, context_parameters
 from localspec.backend.snapshots import snapshot_count
 from localspec.backend.taps import Taps
 from localspec.contracts.backend import Chunk, ChunkResult, Logits, shared_prefix
+from localspec.contracts.saving import ImageSpan, SavedSequence
 from localspec.data.request import MAX_DRAFT_TOKENS
 from localspec.errors import ModelError
 from localspec.system.interrupts import interrupts_deferred
+
+if TYPE_CHECKING:
+    from localspec.backend.projector import Projector
 
 _MAX_BRANCHES = 8
 FILE_CHECK_SECONDS = 0.5
@@ -33,6 +41,7 @@ class Context:
         cache_type: str = "f16",
         *,
         takes_drafts: bool = True,
+        projector: "Projector | None" = None,
     ) -> None:
         """`takes_drafts` is off for a draft model, which needs no snapshots and whose logits may be wrong unharmed."""
         placement = weights.placement
@@ -41,6 +50,9 @@ class Context:
         self.context_size = size
         self.vocabulary_size = weights.vocabulary.size
         self.batch_size = batch_size(placement, size)
+        self.rewinds_once_restored = not (weights.is_recurrent or weights.sliding_window)
+        self._projector = projector
+        max_width = max(self.batch_size, min(projector.max_cells_in_one_pass, size) if projector else 0)
         self._max_rows = min(self.batch_size, sequences * (MAX_DRAFT_TOKENS + 1))
         # llama.cpp wants a row for each sequence.
         can_branch = takes_drafts and not weights.is_recurrent
@@ -48,10 +60,11 @@ class Context:
         self._cells = Cells(sequences)
         self._uncommitted: dict[int, tuple[Sequence[int], list[int]]] = {}  # the last pass's drafts, and their lanes
         self._logits = FloatRows(self._max_rows, self.vocabulary_size)
-        self._batch = NativeBatch(self.batch_size, sequences + self.max_branches)
+        self._batch = NativeBatch(max_width, sequences + self.max_branches)
         self.session = open_session(placement, threads)
         self.handle = 0
         params = context_parameters(placement, size, threads, self.session)
+        params.n_batch = params.n_ubatch = max_width
         params.n_seq_max = sequences + self.max_branches
         params.kv_unified = bool(placement.isa) or params.n_seq_max > 1
         params.n_outputs_max = self._max_rows
@@ -64,7 +77,7 @@ class Context:
             raise
         self.snapshots: int = llama.llama_n_rs_seq(self.handle)
         self._memory = llama.llama_get_memory(self.handle)
-        self._taps = Taps(self.handle, weights.header, self.batch_size)
+        self._taps = Taps(self.handle, weights.header, max_width)
         self._checkpoints = Checkpoints(self.handle, self.session) if weights.is_recurrent else None
         self._has_snapshots = False  # of the last pass
         branch_ids = range(sequences, sequences + self.max_branches)
@@ -102,6 +115,8 @@ class Context:
 
     def forward(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         self._drop_uncommitted()
+        if chunks and chunks[0].image:
+            return self._read_image(chunks)
         lanes = [lanes_of(chunk.parents) if chunk.draft else [] for chunk in chunks]
         self._check(chunks, lanes)
         self._batch.length = 0
@@ -111,16 +126,42 @@ class Context:
             length = len(self._cells.tokens[chunk.sequence])
             if self._checkpoints:
                 self._checkpoints.note_chunk(chunk, length, has_snapshots=self._has_snapshots)
-            self._batch.add(chunk, length, width)
+            position = self._cells.position(chunk.sequence, length)
+            self._batch.add(chunk, position, width)
         if lanes[0] and (branches := max(lanes[0])):
-            self._branches.fork(chunks[0].sequence, length, branches)
+            self._branches.fork(chunks[0].sequence, position, branches)
             self._batch.branch(chunks[0], lanes[0], self._branches.ids)
-        self._decode()
+        self._decode(self._batch.native)
         for chunk, its_lanes in zip(chunks, lanes, strict=True):
             self._cells.tokens[chunk.sequence] += chunk.tokens
             if draft := [*chunk.draft, *[PADDING] * (width - chunk.width)]:
                 self._uncommitted[chunk.sequence] = draft, its_lanes
         return self._results(chunks, width)
+
+    def _read_image(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        (chunk,) = chunks
+        block = chunk.image
+        assert block
+        assert self._projector
+        offset = block.cells.index(chunk.tokens[0])
+        part = slice(offset, offset + len(chunk.tokens))
+        if len(chunk.tokens) > (self._projector.max_cells_in_one_pass or self.batch_size):
+            raise ValueError(f"{len(chunk.tokens)} rows of an image do not fit in a batch")
+        cached = self._cells.tokens[chunk.sequence]
+        first = self._cells.position(chunk.sequence, len(cached) - offset)
+        rows = self._projector.rows(block)[part]
+        positions = np.ascontiguousarray(self._projector.positions(block, first)[:, part])
+        if self._checkpoints:
+            self._checkpoints.note_chunk(chunk, len(cached), has_snapshots=False)
+        if not offset:
+            self._cells.images[chunk.sequence].append(ImageSpan(len(cached), len(block.cells), block.positions))
+        llama.llama_set_causal_attn(self.handle, not block.needs_one_pass)
+        try:
+            self._decode(self._batch.of_rows(chunk.sequence, rows, positions))
+        finally:
+            llama.llama_set_causal_attn(self.handle, True)
+        cached += chunk.tokens
+        return self._results(chunks, 0)
 
     def _snapshot_width(self, chunks: Sequence[Chunk]) -> int:
         """The width that every chunk is padded to so that snapshots can serve, or 0 if they cannot.
@@ -138,14 +179,15 @@ class Context:
             return
         draft, lanes = self._uncommitted.pop(sequence)
         cached = self._cells.tokens[sequence]
-        start = len(cached)
+        start = self._cells.position(sequence, len(cached))
         if self._checkpoints:
             if self._has_snapshots and llama.llama_memory_seq_rm(self._memory, sequence, start + len(path), -1):
                 self._checkpoints.note_rollback(sequence, len(draft) - len(path))
                 cached += draft[: len(path)]
             else:
+                kept = len(cached) + len(path)
                 cached += draft
-                self._truncate(sequence, start + len(path))
+                self._truncate(sequence, kept)
             return
         if path and lanes[path[-1]]:
             on_the_trunk = sum(lanes[node] == 0 for node in path)
@@ -154,6 +196,24 @@ class Context:
             llama.llama_memory_seq_rm(self._memory, sequence, start + len(path), -1)
         self._branches.prune(start)
         cached += [draft[node] for node in path]
+
+    def save(self, sequence: int) -> SavedSequence | None:
+        self._drop_uncommitted()
+        try:
+            with self._checkpoints.states_written_out(sequence) if self._checkpoints else nullcontext():
+                state = saving.state_of(self.handle, self.session, sequence)
+        except MemoryError:
+            return None
+        return state and SavedSequence(self._cells.tokens[sequence].copy(), self._cells.images[sequence].copy(), *state)
+
+    def restore(self, sequence: int, saved: SavedSequence) -> bool:
+        self.rewind(sequence, ())
+        if not saving.set_state(self.handle, self.session, sequence, saved.state, saved.write_order):
+            self._truncate(sequence, 0)
+            return False
+        self._cells.tokens[sequence] += saved.cells
+        self._cells.images[sequence] = saved.images.copy()
+        return True
 
     def fan_out_room(self, prefix_length: int) -> int:
         """How many tokens `fan_out` takes now. It uses only sequences and cells that hold nothing."""
@@ -171,7 +231,7 @@ class Context:
         sequences = self._spare_sequences()[: len(tokens)]
         self._batch.fan_out(prefix, tokens, sequences)
         try:
-            self._decode()
+            self._decode(self._batch.native)
             return self._logits.at(get_logits(self.handle))[: len(tokens)]
         finally:
             for sequence in sequences:
@@ -196,17 +256,19 @@ class Context:
 
     def _truncate(self, sequence: int, length: int) -> int:
         """Returns the length that is left, which can be less."""
+        length = self._cells.outside_images(sequence, length)
         if self._checkpoints and length < len(self._cells.tokens[sequence]):
             length = self._checkpoints.restore(sequence, length)
+        position = self._cells.position(sequence, length)
         # Cells are removed even when none should be there: an exception can fall between a pass and its record.
         if not (
-            self._can_resume_at(sequence, length) and llama.llama_memory_seq_rm(self._memory, sequence, length, -1)
+            self._can_resume_at(sequence, position) and llama.llama_memory_seq_rm(self._memory, sequence, position, -1)
         ):
-            length = 0
+            length = position = 0
             llama.llama_memory_seq_rm(self._memory, sequence, -1, -1)
         if self._checkpoints:
             self._checkpoints.forget(sequence, length)
-        self._branches.truncate(sequence, length)
+        self._branches.truncate(sequence, position)
         self._cells.truncate(sequence, length)
         return length
 
@@ -228,11 +290,11 @@ class Context:
         if rows > self._max_rows:
             raise ValueError(f"a batch gives at most {self._max_rows} rows of logits")
 
-    def _decode(self) -> None:
+    def _decode(self, batch: Any) -> None:
         """After a failure any cell may be wrong, so the whole cache is emptied."""
         try:
             self.weights.watch.check(FILE_CHECK_SECONDS)  # reading a file that has shrunk would end the process
-            status = llama.llama_decode(self.handle, self._batch.native)
+            status = llama.llama_decode(self.handle, batch)
             if self.takes_drafts:
                 self.weights.watch.check()
             check_pass(self.weights, self.session, status)

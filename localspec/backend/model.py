@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 
+from localspec.backend.adapters import Adapters, Lora
 from localspec.backend.experts import cpu_overrides
 from localspec.backend.file_watch import FileWatch
 from localspec.backend.header import Header, not_a_text_generator, parts_of
@@ -17,7 +19,15 @@ _SIGNS_OF_A_NEWER_FILE = ("unknown model architecture", "unknown pre-tokenizer",
 
 
 class Weights:
-    def __init__(self, header: Header, placement: Placement, *, in_place: bool = False, with_mtp: bool = False) -> None:
+    def __init__(
+        self,
+        header: Header,
+        placement: Placement,
+        *,
+        in_place: bool = False,
+        with_mtp: bool = False,
+        loras: Sequence[Lora] = (),
+    ) -> None:
         """`in_place` maps the file and copies none of it, which is quick to load and slow to run."""
         self.header = header
         self.path = header.path
@@ -53,6 +63,11 @@ class Weights:
         if has_encoder or llama.llama_model_is_diffusion(self.handle):
             self.close()
             raise not_a_text_generator(self.path, "a diffusion or encoder model")
+        try:
+            self.adapters = Adapters(self.handle, self.path.name, loras)
+        except BaseException:
+            self.close()
+            raise
         self.vocabulary = Vocabulary(llama.llama_model_get_vocab(self.handle))
         self.trained_context: int = llama.llama_model_n_ctx_train(self.handle)
         self.sliding_window: int = llama.llama_model_n_swa(self.handle)

@@ -15,19 +15,22 @@ from localspec.system.interrupts import interrupts_deferred
 # The most tokens in one pass, which bounds the wait for a cancel. Our kernels gain nothing from more.
 _BATCH_ON_OUR_KERNELS = 128
 _BATCH_ON_STOCK = 512
+# What llama_decode returns.
+_NO_FREE_CELL = 1
+_FAILED_ALLOCATION = -2
 
 
 def batch_size(placement: Placement, context_size: int) -> int:
     return min(context_size, _BATCH_ON_OUR_KERNELS if placement.isa and not placement.offload else _BATCH_ON_STOCK)
 
 
-def open_session(placement: Placement, threads: devices.ThreadPool) -> Session | None:
+def open_session(placement: Placement, threads: devices.ThreadPool, *, are_mapped: bool = True) -> Session | None:
     """Of our kernels, if they are to run."""
     if not placement.isa:
         return None
     devices.remove_blas()
     kernel_library().zero_lazily(ggml.backend_cpu_buffer_type())
-    session = Session(kernel_library(), placement.isa, threads.size, weights_are_mapped=True)
+    session = Session(kernel_library(), placement.isa, threads.size, weights_are_mapped=are_mapped)
     if placement.offload:
         session.share_with_gpu()
     return session
@@ -60,6 +63,7 @@ def open_context(weights: Weights, params: Any, threads: devices.ThreadPool) -> 
         llama.llama_free(handle)
         raise not_a_text_generator(weights.path, "an embedding model")
     threads.attach_to(handle)
+    weights.adapters.apply_to(handle)
     return handle
 
 
@@ -67,4 +71,6 @@ def check_pass(weights: Weights, session: Session | None, status: int) -> None:
     if session and (failure := session.take_failure()):
         raise PassError(f"{weights.path} failed to run: {failure}. If this repeats, try --kernel off.")
     if status:
-        raise PassError(f"{weights.path} failed to run ({logged_errors()}). Lower --ctx-size or --gpu-layers.")
+        is_memory = status in (_NO_FREE_CELL, _FAILED_ALLOCATION)
+        way_out = "Lower --ctx-size or --gpu-layers." if is_memory else "LOCALSPEC_DEBUG=1 shows llama.cpp's log."
+        raise PassError(f"{weights.path} failed to run ({logged_errors()}). {way_out}")

@@ -7,7 +7,6 @@ them all. A file that passes is not tried again until it changes.
 import hashlib
 import logging
 import os
-import signal
 import subprocess
 import sys
 from contextlib import ExitStack, closing, suppress
@@ -16,14 +15,15 @@ from pathlib import Path
 from localspec.backend import devices
 from localspec.backend.context import Context
 from localspec.backend.head_opening import open_head, rehearsal
-from localspec.backend.header import Header, parts_of, read_header
+from localspec.backend.header import Header, parts_of, read_header, read_sidecar
 from localspec.backend.heads import HeadSpec, read_draft
 from localspec.backend.model import Weights
-from localspec.backend.native import llama
+from localspec.backend.native import llama, reinstall_command
 from localspec.backend.placement import Placement
 from localspec.backend.pooling import PoolingContext
 from localspec.contracts.backend import Chunk
 from localspec.errors import LocalspecError, ModelError
+from localspec.install.proof import ILLEGAL_INSTRUCTION
 from localspec.system import files
 
 log = logging.getLogger("localspec")
@@ -36,11 +36,14 @@ _SIGNALS_FROM_OUTSIDE = (9, 15)  # SIGKILL and SIGTERM
 _CHILD = "import sys; sys.path[:] = sys.argv[4:]; from localspec.backend.trial import _run; _run(*sys.argv[1:4])"
 _BEGUN = "begun\n"
 _PASSED = "passed\n"
-_CHILD_SETTINGS = {"GGML_NO_BACKTRACE": "1", "CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}
+# The trial runs on the CPU, and a GPU's driver is slow to start. Windows would take an empty variable for none.
+_NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1", "GGML_VK_VISIBLE_DEVICES": ","}
+_CHILD_SETTINGS = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1", **_NO_GPU}
 _MAX_THREADS = 8
 _CONTEXT = 64
 # What the child may allocate, beyond the file's size.
 _SPARE_BYTES = 2**30
+_SPARE_BYTES_FOR_A_PROJECTOR = 2**33  # its buffer for the largest image is reserved, and never touched
 # Every byte that UTF-8 has: a tokenizer that lacks one aborts when a user first types it.
 _SAMPLE = "".join(map(chr, [*range(0x801), *range(0x1000, 0x110000, 0x1000)]))
 
@@ -60,7 +63,16 @@ def head_failure(head: HeadSpec, cache_type: str) -> ModelError | None:
     return None
 
 
+def check_projector(header: Header, projector: Header) -> None:
+    try:
+        _check(header, _USUAL_CACHE, projector.path)
+    except ModelError as error:
+        is_named = str(projector.path) in str(error)
+        raise error if is_named else ModelError(f"{projector.path} is unusable: {error}.") from None
+
+
 def _check(header: Header, cache_type: str, head: Path | None = None) -> None:
+    """`head` may also be a projector."""
     marks = [_mark(header.path, cache_type), *([_mark(header.path, cache_type, head)] if head else [])]
     if os.path.exists(marks[-1]):  # noqa: PTH110 - Path.exists can raise
         return
@@ -119,8 +131,8 @@ def _crash(
         return ModelError(
             f"llama.cpp crashes on {header.path} with a {cache_type} cache ({why}). Use --cache-type f16."
         )
-    if -child.returncode == signal.SIGILL:
-        return ModelError(f"This llama.cpp was built for another CPU. {devices.rebuild_advice()}")
+    if child.returncode in ILLEGAL_INSTRUCTION:
+        return ModelError(f"This llama.cpp was built for another CPU. Replace it with: {reinstall_command()}")
     return ModelError(f"{header.path} is damaged: it crashes llama.cpp ({why}). Download it again.")
 
 
@@ -142,10 +154,13 @@ def _last_complaint(errors: str) -> str:
 
 def _run(name: str, cache_type: str, head_name: str = "") -> None:
     header = read_header(Path(name), any_task=True)
-    draft = read_draft(Path(head_name), header) if head_name else None
+    companion = read_sidecar(Path(head_name)) if head_name else None
+    projector = companion if companion and companion.architecture == "clip" else None
+    draft = read_draft(Path(head_name), header) if companion and not projector else None
     spec = draft if isinstance(draft, HeadSpec) else None
     with_mtp = bool(spec and spec.is_in_the_target)
-    _limit_memory(header.weight_bytes + (spec.header.weight_bytes if spec else 0) + _SPARE_BYTES)
+    spare_bytes = _SPARE_BYTES_FOR_A_PROJECTOR if projector else _SPARE_BYTES
+    _limit_memory(header.weight_bytes + (companion.weight_bytes if companion else 0) + spare_bytes)
     _say(_BEGUN)
     try:
         with (
@@ -157,6 +172,10 @@ def _run(name: str, cache_type: str, head_name: str = "") -> None:
                 raise ModelError(f"{name} is damaged: its tokenizer gives tokens that it lacks. Download it again.")
             if header.task == "generate":
                 _run_generator(weights, threads, cache_type, spec)
+                if projector:
+                    from localspec.backend.projector import Projector
+
+                    Projector(projector.path, weights, threads).close()
             else:
                 with closing(PoolingContext(weights, _CONTEXT, threads)) as context:
                     context.pool([[0, vocabulary.size - 1]])

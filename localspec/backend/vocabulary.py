@@ -38,6 +38,7 @@ class Vocabulary:
             llama.llama_vocab_fim_mid(handle),
         )
         self.fill_in_markers: tuple[int, int, int] | None = markers if min(markers) >= 0 else None
+        self.repository_markers: tuple[int, int] = llama.llama_vocab_fim_rep(handle), llama.llama_vocab_fim_sep(handle)
         self._spelled_out: set[int] = set()
         self._splits_words = llama.llama_vocab_type(handle) == llama.LLAMA_VOCAB_TYPE_BPE
         ends = (

@@ -3,11 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from localspec.chat.chat_format import ChatFormat, ChatPrompt
+from localspec.chat.chat_format import ChatFormat
 from localspec.chat.formats.parser import Expectation, ReplyParser
+from localspec.chat.image_marks import ImageMarks, Segment
 from localspec.chat.reply_constraint import ReplyConstraints
 from localspec.chat.template import ChatTemplate
+from localspec.contracts.images import PLACEHOLDER, ImageBlock, ImageReader, PlacedBlock
 from localspec.contracts.text import Constraint, Tokenizer
+from localspec.data.images import Image
 from localspec.data.messages import Message
 from localspec.data.request import Request
 from localspec.errors import ContextOverflowError, InvalidInputError
@@ -23,6 +26,7 @@ class Prepared:
     stops: Sequence[str]
     parser: ReplyParser = field(default_factory=ReplyParser)
     constraint: Constraint | None = None
+    images: Sequence[PlacedBlock] = ()
 
 
 class Prompter:
@@ -35,9 +39,11 @@ class Prompter:
         context_size: int,
         tools_template: ChatTemplate | None = None,
         system: str = "",
+        image_reader: ImageReader | None = None,
     ) -> None:
         """Some files have a second template, for requests with tools. `system` is for chats that start without one."""
         self._system = system
+        self._image_reader = image_reader
         self.template = template
         self._tokenizer = tokenizer
         self._context_size = context_size
@@ -55,7 +61,7 @@ class Prompter:
                 raise InvalidInputError(f"The prompt's token ids must be from 0 to {self._tokenizer.size - 1}.")
             return list(prompt)
         if not isinstance(prompt, str):
-            return self._tokenize_parts(self._chat_prompt(prompt, request).parts)
+            return self._tokenize_segments(self._chat_prompt(prompt, request)[0])[0]
         if request.suffix is None:
             return self.tokenize(prompt)
         if not (markers := self._tokenizer.fill_in_markers):
@@ -70,25 +76,55 @@ class Prompter:
             tokens = self._fitting(self.tokens(request))
             constraint = self._constraints.constraint(Expectation.of_raw_text(settings.holds_the_answer), settings)
             return Prepared(tokens, settings.stop, constraint=constraint)
-        parts, expected = self._chat_prompt(request.prompt, request)
-        self._refuse_early("".join(parts))
-        tokens = self._fitting(self._tokenize_parts(parts))
+        segments, expected = self._chat_prompt(request.prompt, request)
+        self._refuse_early(_as_text(segments))
+        tokens, images = self._tokenize_segments(segments)
+        self._fitting(tokens)
+        if images and images[-1].end == len(tokens):
+            raise InvalidInputError("The prompt ends with an image, so there is nothing to go on from. Add some text.")
         constraint = self._constraints.constraint(expected, settings)
-        return Prepared(tokens, [*expected.format.stops, *settings.stop], ReplyParser(expected), constraint)
+        return Prepared(tokens, [*expected.format.stops, *settings.stop], ReplyParser(expected), constraint, images)
+
+    def rendered(self, request: Request) -> str:
+        """The prompt as text, for people to read."""
+        if isinstance(request.prompt, list):
+            return _as_text(self._chat_prompt(request.prompt, request)[0])
+        return b"".join(self._tokenizer.pieces[token] for token in self.tokens(request)).decode(errors="replace")
 
     def tokenize(self, text: str, is_prompt: bool = True) -> list[int]:
         self._check_length(len(text))
         return self._tokenizer.tokenize(text, is_prompt=is_prompt)
 
-    def _chat_prompt(self, messages: list[Message], request: Request) -> ChatPrompt:
+    def _chat_prompt(self, messages: list[Message], request: Request) -> tuple[list[Segment], Expectation]:
         if self._system and messages[0]["role"] != "system":
             messages = [Message(role="system", content=self._system), *messages]
         chat_format = self._tools_format if request.settings.callable_tools else self._format
-        return chat_format.prompt(messages, request.settings, request.continues)
+        marks = ImageMarks(messages)
+        parts, expected = chat_format.prompt(marks.messages, request.settings, request.continues)
+        return marks.segments(parts), expected
 
-    def _tokenize_parts(self, parts: list[str]) -> list[int]:
-        self._check_length(sum(map(len, parts)))
-        return self._tokenizer.tokenize_parts(parts) if len(parts) > 1 else self._tokenizer.tokenize(parts[0])
+    def _tokenize_segments(self, segments: Sequence[Segment]) -> tuple[list[int], list[PlacedBlock]]:
+        self._check_length(sum(len(part) for segment in segments if isinstance(segment, list) for part in segment))
+        tokens: list[int] = []
+        images = []
+        for index, segment in enumerate(segments):
+            if isinstance(segment, list):
+                tokens += self._tokenize_parts(segment, is_prompt=index == 0)
+                continue
+            if not self._image_reader:
+                raise InvalidInputError(
+                    "This model cannot read images. Use a vision model, and name its projector with --mmproj FILE."
+                )
+            for part in self._image_reader.parts(segment.data):
+                if isinstance(part, ImageBlock):
+                    images.append(PlacedBlock(len(tokens), part))
+                tokens += [PLACEHOLDER] * len(part.cells) if isinstance(part, ImageBlock) else part
+        return tokens, images
+
+    def _tokenize_parts(self, parts: list[str], is_prompt: bool) -> list[int]:
+        if len(parts) > 1:
+            return self._tokenizer.tokenize_parts(parts, is_prompt=is_prompt)
+        return self._tokenizer.tokenize(parts[0], is_prompt=is_prompt)
 
     def _check_length(self, characters: int) -> None:
         if characters > _MAX_CHARACTERS_PER_TOKEN * self._context_size:
@@ -113,3 +149,7 @@ class Prompter:
             f"This model's maximum context length is {self._context_size} tokens. The prompt has {size}, which leaves "
             f"no room for a reply within {self._context_size:,}. Shorten it, or raise --ctx-size."
         )
+
+
+def _as_text(segments: Sequence[Segment]) -> str:
+    return "".join("[image]" if isinstance(segment, Image) else "".join(segment) for segment in segments)

@@ -6,6 +6,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from localspec.contracts.images import ImageBlock
+
 Logits = NDArray[np.float32]
 HiddenStates = NDArray[np.float32]
 ROOT = -1  # the parent of the draft tokens that follow the committed ones
@@ -22,6 +24,7 @@ class Chunk(NamedTuple):
     parents: Sequence[int] = ()  # of each draft token: an earlier one's index, or ROOT
     # A draft model's own tokens at the sequence's end, these included. A recurrent state is saved before the first.
     speculative: int = 0
+    image: ImageBlock | None = None  # `tokens` is then some of its cells, and the chunk has the batch to itself
 
     @property
     def width(self) -> int:

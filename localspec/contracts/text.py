@@ -35,6 +35,7 @@ class Tokenizer(Protocol):
     bos_text: str
     eos_text: str
     fill_in_markers: tuple[int, int, int] | None  # before the prefix, the suffix and the middle
+    repository_markers: tuple[int, int]  # before its name and before each file, or negative where there is none
     suppressed: Sequence[int]  # tokens that the file says must never be written
 
     @property
@@ -51,7 +52,7 @@ class Tokenizer(Protocol):
 
     def tokenize(self, text: str, *, is_prompt: bool = True) -> list[int]: ...
 
-    def tokenize_parts(self, parts: Sequence[str]) -> list[int]:
+    def tokenize_parts(self, parts: Sequence[str], *, is_prompt: bool = True) -> list[int]:
         """A prompt, joined. Where a special token's spelling spans two parts, it is plain text."""
 
     def piece(self, token: int) -> bytes: ...

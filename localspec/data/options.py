@@ -84,7 +84,7 @@ class LoadOptions(Declared):
     threads: int | None = option(
         None,
         integer(1, MAX_THREADS),
-        f"Up to {MAX_THREADS}. Default: the physical cores that the process may use.",
+        f"Up to {MAX_THREADS}. Default: the physical cores that the process may use, less efficiency cores.",
         "N",
         has_variable=True,
     )

@@ -107,10 +107,11 @@ class BridgedDrafter(Drafter[_Translation]):
 
     def _translated(self, request: RequestState, path: Sequence[int]) -> list[int]:
         translation = self.state_of(request)
-        if cut := self._cut(request.tokens, translation.closed):
-            translation.tokens += self._tokenized(request.tokens[translation.closed : cut], translation.closed == 0)
+        text = request.text_tokens
+        if cut := self._cut(text, translation.closed):
+            translation.tokens += self._tokenized(text[translation.closed : cut], translation.closed == 0)
             translation.closed = cut
-        open_tokens = [*request.tokens[translation.closed :], *path]
+        open_tokens = [*text[translation.closed :], *path]
         return translation.tokens + self._tokenized(open_tokens, translation.closed == 0)
 
     def _cut(self, tokens: Sequence[int], closed: int) -> int | None:

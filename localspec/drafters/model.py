@@ -54,7 +54,7 @@ class ModelDrafter(Drafter[_State]):
     def _query(self, tip: Tip, sharers: int) -> Query | None:
         request = tip.request
         state = self.state_of(request)
-        tokens = request.tokens + tip.path
+        tokens = request.text_tokens + tip.path
         if self._is_shorter:
             tokens = [token if token < self._shared_vocabulary else 0 for token in tokens]
         if not self._runner.admit(tip, tokens, state.gate, sharers):

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 from localspec.chat.prompter import Prompter
 from localspec.contracts.backend import Backend, Chunk, ChunkResult
+from localspec.contracts.images import without_images
 from localspec.contracts.text import Tokenizer
 from localspec.data.events import Event, Reply
 from localspec.data.request import Request
+from localspec.engine.disk_cache import DiskCache
 from localspec.engine.output import EventBuilder
 from localspec.engine.scheduler import Scheduler
 from localspec.errors import InvalidInputError, LocalspecError
@@ -49,11 +51,12 @@ class Engine:
     frozen_planner: Callable[[], Planner] | None = None
     parallel: int = 1
     sequences: int = 1
+    disk_cache: DiskCache | None = None
     clock: Callable[[], float] = time.perf_counter
 
     def __post_init__(self) -> None:
         draft_caches = [drafter.cache for drafter in self.drafters if drafter.cache]
-        self.scheduler = Scheduler(self.target, draft_caches, self.parallel, self.sequences)
+        self.scheduler = Scheduler(self.target, draft_caches, self.parallel, self.sequences, self.disk_cache)
         self._is_end = functools.cache(self.tokenizer.is_end)
         self._speculator = Speculator(self.drafters, self.target.vocabulary_size)
         if taps := [layer for drafter in self.drafters for layer in drafter.taps]:
@@ -78,9 +81,9 @@ class Engine:
     def _forward(self, batch: Batch, drafts: Sequence[DraftTree]) -> tuple[list[ChunkResult], float]:
         chunks = []
         for request, length, draft in zip(batch.requests, batch.lengths, drafts, strict=True):
-            tokens = request.tokens[request.cached : request.cached + length]
+            tokens = request.cells[request.cached : request.cached + length]
             rows = 1 if length == request.uncached else 0
-            chunks.append(Chunk(request.sequence, tokens, rows, draft.tokens, draft.parents))
+            chunks.append(Chunk(request.sequence, tokens, rows, draft.tokens, draft.parents, 0, batch.image))
         start = self.clock()
         results = self.target.forward(chunks)
         return results, self.clock() - start
@@ -108,11 +111,14 @@ class Engine:
                 f"logit_bias names token {largest}, but this model's ids end at {self.target.vocabulary_size - 1}."
             )
         prepared = self.prompter.prepare(request)
-        sampler = Sampler(settings, prepared.tokens, prepared.constraint, request.choice)
+        sampler = Sampler(
+            settings, without_images(prepared.tokens, prepared.images), prepared.constraint, request.choice
+        )
         room = self.target.context_size - len(prepared.tokens)
         state = RequestState(
             settings=settings,
             tokens=list(prepared.tokens),
+            images=prepared.images,
             prompt_length=len(prepared.tokens),
             remaining=min(settings.max_tokens or room, room),
             sampler=sampler,
@@ -155,4 +161,4 @@ class Engine:
     def variant(self, drafters: Sequence[Drafter[Any]] | None = None) -> "Engine":
         """Another engine on the same models, whose planner keeps only the measured costs. The two must take turns."""
         planner = Planner(self.planner.target, self.planner.model)
-        return replace(self, planner=planner, drafters=self.drafters if drafters is None else drafters)
+        return replace(self, planner=planner, drafters=self.drafters if drafters is None else drafters, disk_cache=None)

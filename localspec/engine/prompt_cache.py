@@ -20,8 +20,8 @@ class PromptCache:
         self._idle = dict.fromkeys(range(sequences), 0)  # with how many releases there had been at its own
         self._releases = 0
 
-    def take(self, tokens: Sequence[int]) -> int:
-        """An idle sequence, left with as much of the start of `tokens` as any sequence had."""
+    def take(self, tokens: Sequence[int], text_tokens: Sequence[int]) -> int:
+        """An idle sequence, left with as much of the start of `tokens` as any had. Drafters cache the text alone."""
         cached = self._target.cached
         shared = [shared_prefix(cached(sequence), tokens) for sequence in range(self._sequences)]
         best = max(range(self._sequences), key=lambda sequence: (shared[sequence], sequence in self._idle))
@@ -35,7 +35,7 @@ class PromptCache:
                     chosen = best
         del self._idle[chosen]
         for cache in self._caches:
-            cache.rewind(chosen, tokens)
+            cache.rewind(chosen, tokens if cache is self._target else text_tokens)
         return chosen
 
     def release(self, sequence: int) -> None:
@@ -54,6 +54,16 @@ class PromptCache:
             max_used = cache.context_size - needed
             if cache.used_cells() > max_used:
                 self._trim(cache, max_used)
+
+    def make_room_to_restore(self, sequence: int, cells: int) -> bool:
+        """Empties a running sequence and frees that many cells, unless the other running ones leave too few."""
+        others = [each for each in range(self._sequences) if each not in self._idle and each != sequence]
+        max_used = self._target.context_size - cells
+        if self._target.used_cells(others) > max_used:
+            return False
+        self._target.rewind(sequence, ())
+        self._trim(self._target, max_used)
+        return True
 
     def _trim(self, cache: KvCache, max_used: int) -> None:
         running = [sequence for sequence in range(self._sequences) if sequence not in self._idle]

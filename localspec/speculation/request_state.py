@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from localspec.contracts.backend import Logits
+from localspec.contracts.images import ImageBlock, PlacedBlock, without_images
 from localspec.data.events import Event, Source
 from localspec.data.request import Settings
 from localspec.errors import LocalspecError
@@ -34,6 +35,8 @@ class ReplyBuilder(Protocol):
 class RequestState:
     settings: Settings
     tokens: list[int]  # the prompt, then every committed token
+    images: Sequence[PlacedBlock] = ()  # where `tokens` has placeholders
+    cells: list[int] = field(init=False)  # `tokens` as the target's cache knows them, with ids for the images' rows
     prompt_length: int
     remaining: int  # tokens that may still be generated
     sampler: Sampler
@@ -49,6 +52,7 @@ class RequestState:
 
     sequence: int = 0
     cached: int = 0  # how many of the tokens the target's KV cache holds
+    save_points: Sequence[int] = ()  # the lengths at which its prefill pauses for the disk cache, in order
     # The target's, from which the last token was sampled. They lie in its buffer, so they last until its next pass.
     last_logits: Logits | None = None
     draft_seconds: float = 0  # what drafting has cost in this step
@@ -56,6 +60,16 @@ class RequestState:
     accepted: Counter[Source] = field(default_factory=Counter)
     is_cancelled: bool = False
     error: LocalspecError | None = None
+
+    def __post_init__(self) -> None:
+        self.cells = self.tokens.copy() if self.images else self.tokens
+        for image in self.images:
+            self.cells[image.start : image.end] = image.block.cells
+
+    @property
+    def text_tokens(self) -> list[int]:
+        """For a draft model, which cannot see."""
+        return without_images(self.tokens, self.images)
 
     @property
     def uncached(self) -> int:
@@ -67,6 +81,8 @@ class RequestState:
 
     def commit(self, token: int) -> None:
         self.tokens.append(token)
+        if self.images:
+            self.cells.append(token)
         self.sampler.commit(token)
         if self.relaxation:
             self.relaxation.commit(token)
@@ -81,3 +97,4 @@ class Batch(NamedTuple):
     decoding: Sequence[RequestState]
     max_draft_tokens: int  # for each of those
     max_branches: int
+    image: ImageBlock | None = None  # if it is one request's, with rows of this block

@@ -60,7 +60,8 @@ class Speculator:
         """The planners and the drafters learn from a step whose pass of the target took `seconds`."""
         draft_width = sum([len(draft.tokens) for draft in drafts])
         context = max([path.start for path in paths])
-        for costs in {request.planner.target for request in batch.requests}:
+        # An image's pass includes the projector's, which says nothing of the target's costs.
+        for costs in {request.planner.target for request in batch.requests if not batch.image}:
             costs.observe(sum(batch.lengths) + draft_width, context, seconds)
         decoding = max(len(batch.decoding), 1)
         for draft, path in zip(drafts, paths, strict=True):

@@ -17,6 +17,10 @@ class Queued:
     is_cancelled: bool = False
     cached: int = 0
     reply: Mock = field(default_factory=Mock)
+    images = save_points = ()
+
+    def __post_init__(self):
+        self.cells = self.text_tokens = self.tokens
 
     @property
     def uncached(self):

@@ -1,5 +1,31 @@
 """The engine behind a `Model`, for tests that watch it through its contracts."""
 
+from contextlib import ExitStack
+from unittest.mock import patch
+
+import pytest
+
+from localspec.api.loading import load_model
+from localspec.backend import trial
+from localspec.data.options import LoadOptions
+
+
+@pytest.fixture
+def engine_for(caplog):
+    """Loads engines with no trial load. A drafter's failure would not show in a reply, so it fails the test."""
+    with ExitStack() as resources, patch.object(trial, "_try", return_value=None):
+
+        def load(path, **options):
+            options = {"draft": None, "threads": 1, "ctx_size": 1024, "gpu_layers": 0, **options}
+            return load_model(LoadOptions(model=path, **options), resources).engine
+
+        yield load
+    assert "Drafting by" not in "".join(record.message for record in caplog.get_records("call"))
+
+
+def logprobs(reply):
+    return [each.logprob for each in reply.logprobs]
+
 
 def engine_of(model):
     with model._shared.in_use() as engine:

@@ -198,7 +198,7 @@ template <class V, class Cache> struct Attention {
     static int larger(int a, int b) { return a > b ? a : b; }
 
     template <int... N> static constexpr AttentionKernels kernels(std::integer_sequence<int, N...>) {
-        return {Cache::store_key, Cache::store_value, {attend<N + 1>...}};
+        return {Cache::store_key, Cache::store_value, Cache::copy_key, Cache::copy_value, {attend<N + 1>...}};
     }
 };
 

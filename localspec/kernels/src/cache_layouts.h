@@ -8,6 +8,14 @@
 namespace localspec {
 namespace {
 
+// `count` pieces that lie `stride` apart in the cache, and together in `bytes`. Returns where they end there.
+template <int kSize>
+uint8_t *copy_pieces(uint8_t *cache, size_t stride, int count, uint8_t *bytes, Direction direction) {
+    for (int i = 0; i < count; i++, cache += stride, bytes += kSize)
+        direction == Direction::In ? std::memcpy(cache, bytes, kSize) : std::memcpy(bytes, cache, kSize);
+    return bytes;
+}
+
 //   keys     [tile of 16 cells][element][cell of the tile]
 //   values   [plane of 16 elements][cell][element of the plane]
 template <class V> struct HalfCache {
@@ -43,6 +51,17 @@ template <class V> struct HalfCache {
     static void store_value(const float *value, const CacheHead &head, int cell) {
         for (int i = 0; i < head.size; i += V::kLanes)
             V::store_f16(value_row(head, i / kCacheTile, cell) + kBytes * (i % kCacheTile), V::load(value + i));
+    }
+
+    static void copy_key(const CacheHead &head, int cell, uint8_t *bytes, Direction direction) {
+        copy_pieces<kBytes>(key_tile(head, cell) + kBytes * (cell % kCacheTile), kBytes * kCacheTile, head.size, bytes,
+                            direction);
+    }
+
+    static void copy_value(const CacheHead &head, int cell, uint8_t *bytes, Direction direction) {
+        constexpr int kRowBytes = kBytes * kCacheTile;
+        copy_pieces<kRowBytes>(value_row(head, 0, cell), kRowBytes * head.cells, head.size / kCacheTile, bytes,
+                               direction);
     }
 };
 
@@ -94,6 +113,19 @@ template <class V> struct ByteCache {
             for (int j = 0; j < kBlockColumns; j += kCacheTile)
                 std::memcpy(value_row(head, (i + j) / kCacheTile, cell), codes + j, kCacheTile);
         }
+    }
+
+    static void copy_key(const CacheHead &head, int cell, uint8_t *bytes, Direction direction) {
+        uint8_t *tile = key_tile(head, cell);
+        bytes = copy_pieces<1>(tile + cell % kCacheTile, kCacheTile, head.size, bytes, direction);
+        copy_pieces<2>(tile + key_scale_at(head, 0, cell % kCacheTile), 2 * kCacheTile, head.size / kBlockColumns,
+                       bytes, direction);
+    }
+
+    static void copy_value(const CacheHead &head, int cell, uint8_t *bytes, Direction direction) {
+        bytes = copy_pieces<kCacheTile>(value_row(head, 0, cell), kCacheTile * head.cells, head.size / kCacheTile,
+                                        bytes, direction);
+        copy_pieces<2>(value_scale(head, 0, cell), 2 * head.cells, head.size / kBlockColumns, bytes, direction);
     }
 
     // Returns the block's scale, in F16.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "buffers.h"
+#include "cache_export.h"
 #include "session.h"
 
 #ifdef _WIN32
@@ -125,6 +126,23 @@ EXPORT void localspec_write_out_states(Session *session, int slot) {
 EXPORT void localspec_release_snapshots(Session *session) {
     for (auto &[cache, states] : session->states)
         states.release_snapshots();
+}
+
+// Null if there is no memory for it.
+EXPORT CacheExport *localspec_begin_export(Session *session, const uint64_t *write_order, size_t count) try {
+    return new CacheExport(*session, {write_order, write_order + count});
+} catch (const std::bad_alloc &) {
+    return nullptr;
+}
+
+EXPORT const uint64_t *localspec_write_order(const CacheExport *exported, size_t *count) {
+    *count = exported->write_order().size();
+    return exported->write_order().data();
+}
+
+EXPORT void localspec_end_export(CacheExport *exported) {
+    exported->finish();
+    delete exported;
 }
 
 EXPORT void localspec_zero_lazily(BufferType *type) { zero_lazily(type); }

@@ -69,9 +69,14 @@ struct AttentionTask {
     size_t score_row_floats;
 };
 
+enum class Direction { In, Out };
+
 struct AttentionKernels {
     void (*store_key)(const float *key, const CacheHead &head, int cell);
     void (*store_value)(const float *value, const CacheHead &head, int cell);
+    // Between a cell and as many bytes as ggml gives it, in an order of the layout's own.
+    void (*copy_key)(const CacheHead &head, int cell, uint8_t *bytes, Direction direction);
+    void (*copy_value)(const CacheHead &head, int cell, uint8_t *bytes, Direction direction);
     void (*attend[kMaxTileTokens])(const AttentionTask &);  // by query count, less one
 };
 

@@ -1,0 +1,1 @@
+from tests.support.engines import engine_for  # noqa: F401
