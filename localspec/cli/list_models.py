@@ -48,8 +48,9 @@ def list_models(of_catalog: bool, as_json: bool) -> None:
 
 
 def _record(model: "Found", scan: "Scan") -> dict[str, Any]:
-    from localspec.backend.header import head_alone, parts_of, read_header
+    from localspec.backend.header import head_alone, parts_of
     from localspec.hub.projectors import projector_of
+    from localspec.hub.usable import read_usable
 
     size = 0
     for part in parts_of(model.path):
@@ -58,7 +59,7 @@ def _record(model: "Found", scan: "Scan") -> dict[str, Any]:
     record = {"name": model.name, "path": str(model.path), "bytes": size, "quantization": None, "origin": model.origin}
     record |= {"problem": None, "head": None, "own_head": None, "task": None, "projector": None}
     try:
-        header = read_header(model.path, skim=True, may_be_a_head=True, any_task=True)
+        header = read_usable(model.path, may_be_a_head=True)
     except BadFileError as error:
         return record | {"problem": error.problem}
     record["quantization"] = header.quantization

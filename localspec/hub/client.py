@@ -1,7 +1,7 @@
 """Lists and downloads a hub repository's files. The hub's own client sends the requests, but cannot resume one."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +16,8 @@ _QUIET_SECONDS = 60
 _ATTEMPTS = 3
 _MAX_PAGES = 50
 _CHUNK = 1 << 20
+# The hub refuses to send a very large file in answer to one request.
+_MAX_RANGE = 10**10
 _PARTIAL_CONTENT = 206
 
 
@@ -72,29 +74,39 @@ def download(remote: RemoteFile, folder: Path) -> Path:
     """Fetches what `staged` still lacks, and checks the whole."""
     path = staged(remote, folder)
     path.touch()
-    failures = 0
-    while (before := path.stat().st_size) < remote.size:
-        try:
-            _append(remote, path, before)
-            if path.stat().st_size <= before:
-                raise _ConnectionError(f"The hub sends no more of {remote.path}. Try again later.")
-        except _ConnectionError:
-            failures = 0 if path.stat().st_size > before else failures + 1
-            if failures == _ATTEMPTS:
-                raise
-    if path.stat().st_size != remote.size or (remote.sha256 and _sha256(path, remote) != remote.sha256):
+    with progress.downloading(remote.name, path.stat().st_size, remote.size) as report:
+        _complete(remote, path, report)
+    if not is_whole(remote, path):
         path.unlink()
         raise ModelError(f"{remote.path} from {remote.repository} arrived damaged, and was deleted. Try again.")
     files.flush(path)
     return path
 
 
-def _append(remote: RemoteFile, path: Path, start: int) -> None:
+def is_whole(remote: RemoteFile, path: Path) -> bool:
+    return path.stat().st_size == remote.size and (not remote.sha256 or _sha256(path, remote) == remote.sha256)
+
+
+def _complete(remote: RemoteFile, path: Path, report: Callable[[int], None]) -> None:
+    failures = 0
+    while (before := path.stat().st_size) < remote.size:
+        try:
+            _append(remote, path, before, report)
+            if path.stat().st_size <= before:
+                raise _ConnectionError(f"The hub sends no more of {remote.path}. Try again later.")
+        except _ConnectionError:
+            failures = 0 if path.stat().st_size > before else failures + 1
+            if failures == _ATTEMPTS:
+                raise
+
+
+def _append(remote: RemoteFile, path: Path, start: int, report: Callable[[int], None]) -> None:
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
     url = hf_hub_url(remote.repository, remote.path, revision=remote.revision)
-    headers = {**build_hf_headers(), "Accept-Encoding": "identity", **({"Range": f"bytes={start}-"} if start else {})}
+    last = min(start + _MAX_RANGE, remote.size) - 1
+    headers = {**build_hf_headers(), "Accept-Encoding": "identity", "Range": f"bytes={start}-{last}"}
     with (
         _hub_errors(remote.repository),
         get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=_QUIET_SECONDS) as response,
@@ -103,10 +115,7 @@ def _append(remote: RemoteFile, path: Path, start: int) -> None:
             response.read()
         hf_raise_for_status(response)
         start = start if response.status_code == _PARTIAL_CONTENT else 0
-        with (
-            progress.downloading(remote.name, start, remote.size) as report,
-            path.open("ab" if start else "wb", buffering=0) as file,
-        ):
+        with path.open("ab" if start else "wb", buffering=0) as file:
             for chunk in response.iter_bytes():
                 while chunk:
                     chunk = chunk[file.write(chunk) :]

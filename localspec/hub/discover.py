@@ -160,7 +160,7 @@ def ollama_layers(manifest: Path, blobs: Path) -> dict[str, Path]:
 def _lm_studio() -> Iterator[Found]:
     pointed = small_text(Path.home() / ".lmstudio-home-pointer")
     homes = [*([Path(pointed)] if pointed else []), Path.home() / ".lmstudio", Path.home() / ".cache/lm-studio"]
-    for root in dict.fromkeys(home / "models" for home in homes):
+    for root in dict.fromkeys(root for home in homes for root in _lm_studio_folders(home)):
         for path in _gguf_files(root):
             folders = path.relative_to(root).parts[:-1]
             yield (
@@ -168,6 +168,14 @@ def _lm_studio() -> Iterator[Found]:
                 if folders
                 else Found(_stem(path), path, "LM Studio")
             )
+
+
+def _lm_studio_folders(home: Path) -> Iterator[Path]:
+    with suppress(ValueError, KeyError, TypeError, RecursionError):  # it has no such setting
+        chosen = files.expand(json.loads(small_text(home / "settings.json"))["downloadsFolder"])
+        if chosen.is_absolute():
+            yield chosen
+    yield home / "models"
 
 
 def _llama_cpp() -> Iterator[Found]:

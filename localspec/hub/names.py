@@ -33,7 +33,7 @@ def resolve(
     if found := find(typed, models):
         return found.path
     scan.note_download()
-    if entry := catalog.find(typed):
+    if entry := catalog_entry(typed):
         return pull(entry, with_projector=with_projector)
     if typed and os.path.isdir(path):  # noqa: PTH112
         raise ModelError(f"{path} is a folder. Name a .gguf file.")
@@ -51,32 +51,46 @@ def resolve(
 def resolve_name(typed: str, scan: Scan) -> Path:
     """As `resolve` with all that comes with the model, for a name from the network: it is never taken as a path."""
     models = scan.models()
-    plain = typed.removesuffix(":latest")  # which Ollama's clients add
-    if found := find(typed, models) or find(plain, models):
+    if found := find(typed, models):
         return found.path
     scan.note_download()
-    if entry := catalog.find(plain):
+    if entry := catalog_entry(typed):
         return pull(entry, with_projector=True)
-    if wanted := reference.parse(plain):
+    if wanted := reference.parse(typed):
         return pull_reference(wanted, with_head=True, with_projector=True)
     raise ModelError(
-        f"No model is named '{typed[:_MAX_COMPARED_LENGTH]}'. {suggestion(plain, models)}Give org/repo[:QUANT] of a "
+        f"No model is named '{typed[:_MAX_COMPARED_LENGTH]}'. {suggestion(typed, models)}Give org/repo[:QUANT] of a "
         "Hugging Face repository, or a name from `localspec list --catalog`."
     )
+
+
+def catalog_entry(typed: str) -> catalog.Entry | None:
+    """Also as Ollama would spell it: llama3.2:3b for llama-3.2-3b."""
+    if ":" not in typed or "/" in typed:
+        return catalog.find(typed)
+    spelled = _without_dashes(typed.removesuffix(reference.LATEST).replace(":", "-"))
+    fitting = (entry for entry in catalog.entries() if spelled in map(_without_dashes, (entry.name, *entry.aliases)))
+    return next(fitting, None)
+
+
+def _without_dashes(name: str) -> str:
+    return name.lower().replace("-", "")
 
 
 def find(typed: str, models: Sequence[Found]) -> Found | None:
     """The model on disk that this means. A name in the list wins over a file's name."""
     matching = [model for model in models if model.answers_to(typed)]
     matching.sort(key=lambda model: folded(model.name) != folded(typed))
-    if not matching and (entry := catalog.find(typed)):
+    matching = matching or [model for model in models if model.answers_to(typed.removesuffix(reference.LATEST))]
+    if not matching and (entry := catalog_entry(typed)):
         matching = [model for model in models if model.answers_to(entry.file)]
-    if not matching and (wanted := reference.parse(typed)) and wanted.revision == "main":
-        matching = [model for model in models if folded(model.repository or "") == folded(wanted.repository)]
+    if not matching and (wanted := reference.parse(typed)):
+        matching = [model for model in models if folded(model.repository or "") == folded(wanted.folder)]
         if wanted.file:
             matching = [model for model in matching if model.answers_to(wanted.file.rpartition("/")[2])]
         elif wanted.quantization:
-            matching = [model for model in matching if folded(model.name).endswith(folded(f":{wanted.quantization}"))]
+            tags = folded(f":{wanted.quantization}"), folded(f":UD-{wanted.quantization}")
+            matching = [model for model in matching if folded(model.name).endswith(tags)]
         else:
             matching = [model for model in matching if not reference.is_companion(model.path.name)]
         matching.sort(key=lambda model: reference.preference(model.path.name))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from localspec.backend.header import Header, read_header
+from localspec.backend.header import Header
 from localspec.backend.heads import HeadSpec
 from localspec.backend.token_ids import MAX_PADDING, token_difference
 from localspec.data.options import LoadOptions, PathOrName
@@ -16,10 +16,11 @@ from localspec.hub import catalog, measurements, progress
 from localspec.hub.catalog import Entry
 from localspec.hub.discover import Found, Scan
 from localspec.hub.modelfile import Modelfile, modelfile_of
-from localspec.hub.names import find, resolve, resolve_name
+from localspec.hub.names import catalog_entry, find, resolve, resolve_name
 from localspec.hub.projectors import projector_of, resolve_projector
 from localspec.hub.pull import pull_projector
 from localspec.hub.reference import is_named_after
+from localspec.hub.usable import read_usable
 
 log = logging.getLogger("localspec")
 
@@ -60,7 +61,7 @@ def model_files(options: LoadOptions) -> ModelFiles:
     """Finds them, downloading what the options name. A model that embeds or reranks has no draft."""
     scan = Scan()
     target = resolve(options.model, scan, with_head=options.draft == "auto", with_projector=options.mmproj == "auto")
-    header = read_header(target, skim=True, any_task=True)
+    header = read_usable(target)
     projector = resolve_projector(options.mmproj, header, scan)
     draft = _resolve_draft(options.draft, options.model, header, scan)
     modelfile = modelfile_of(options.model, target, scan)
@@ -78,11 +79,11 @@ def pull_by_name(name: str, listener: progress.Progress) -> list[Path]:
     """The same for a name from the network, which is never taken as a path. The listener cancels by raising."""
     scan = Scan()
     with progress.reported_to(listener):
-        return _with_companions(name.removesuffix(":latest"), resolve_name(name, scan), scan)
+        return _with_companions(name, resolve_name(name, scan), scan)
 
 
 def _with_companions(name: str, path: Path, scan: Scan) -> list[Path]:
-    header = read_header(path, skim=True, may_be_a_head=True, any_task=True)
+    header = read_usable(path, may_be_a_head=True)
     if header.is_only_a_head or header.task != "generate":
         return [path]
     if not scan.has_downloaded and not projector_of(header, scan) and pull_projector(path):
@@ -123,7 +124,8 @@ def _resolve_draft(draft: PathOrName | None, model: PathOrName | None, target: H
     if not (fit and fit[0].head and fit[0].path) and (refused := next(meant, None)):
         log.warning("The %s head in %s is left out: %s.", refused.head, refused.path, refused.why_unfit)
     typed = catalog.DEFAULT_MODEL if model is None else os.fspath(model)
-    is_from_catalog = catalog.find(typed) is not None and not typed.lower().endswith(".gguf")
+    is_ollamas = target.path.name.startswith("sha256-")
+    is_from_catalog = catalog_entry(typed) is not None and not (is_ollamas or typed.lower().endswith(".gguf"))
     if fit and is_from_catalog and not fit[0].path and fit[0].is_catalogs:
         try:
             return resolve(fit[0].name, scan)
@@ -138,9 +140,11 @@ def _on_disk(target: Header, itself: Found, model: Found, measured: dict[str, fl
     """`itself` is the target, as it was found."""
     is_own = model.path == target.path
     try:
-        draft = target if is_own else read_header(model.path, skim=True, may_be_a_head=True)
+        draft = target if is_own else read_usable(model.path, may_be_a_head=True)
     except BadFileError as error:
         return Candidate(name=model.name, path=model.path, why_unfit=error.problem)
+    if draft.task != "generate":
+        return Candidate(name=model.name, path=model.path, why_unfit="it is an embedding or reranking model")
     speed_up = measured.get(measurements.identity(draft))
     is_catalogs = _is_catalog_pair(target, model.path.name)
     is_a_head = is_own or draft.is_only_a_head

@@ -7,7 +7,7 @@ from localspec.backend.header import Header, read_sidecar
 from localspec.data.options import PathOrName
 from localspec.errors import BadFileError, ModelError
 from localspec.hub.discover import Scan, ollama_layers
-from localspec.hub.reference import family, is_companion, is_projector, name_key, projector_preference, quantization_in
+from localspec.hub.reference import family, is_companion, is_projector, name_key, projector_preference, quantization_in, stored_projector_name
 from localspec.system import files
 
 
@@ -98,5 +98,6 @@ def orphans(model: Path, scan: Scan) -> list[Path]:
     """The projectors that were downloaded with a model, unless another of its quantizations still needs them."""
     own = family(model.name).lower()
     named = [path for path in scan.gguf_files_in(model.parent) if family(path.name).lower() == own and path != model]
-    projectors = [path for path in named if is_projector(path.name)]
-    return projectors if projectors == named else []
+    if not all(is_projector(path.name) for path in named):
+        return []
+    return [path for path in named if path.name == stored_projector_name(path.name, model.name)]

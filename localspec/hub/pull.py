@@ -16,7 +16,7 @@ from localspec.errors import LocalspecError, ModelError, StorageError
 from localspec.hub import catalog, client
 from localspec.hub.catalog import Entry
 from localspec.hub.client import RefusedError, RemoteFile
-from localspec.hub.reference import Reference, choose, choose_head, choose_projector, family, quantization_in
+from localspec.hub.reference import Reference, choose, choose_head, choose_projector, stored_projector_name
 from localspec.system import files
 
 log = logging.getLogger("localspec")
@@ -50,11 +50,13 @@ def pull(entry: Entry, *, with_projector: bool = False) -> Path:
 
 def pull_reference(reference: Reference, *, with_head: bool = False, with_projector: bool = False) -> Path:
     repository = reference.repository
-    folder = catalog.repository_store() / repository
-    with _staging(repository) as staging:
+    folder = catalog.repository_store() / reference.folder
+    with _staging(reference.folder) as staging:
         listed = client.list_files(repository, reference.revision)
         if any(remote.path.lower().endswith(".gguf") for remote in listed):
             remotes = _gguf_files(reference, listed)
+            if reference.revision != "main":
+                _link_unchanged(remotes, catalog.repository_store() / repository, folder)
             path = _fetch(repository, remotes, [folder / _file_name(remote) for remote in remotes], staging)
             header = read_header(path, skim=True, may_be_a_head=True, any_task=True)
             if with_head and header.task == "generate" and not header.head_kind:
@@ -65,6 +67,16 @@ def pull_reference(reference: Reference, *, with_head: bool = False, with_projec
         name = repository.partition("/")[2]
         quantization = reference.quantization and reference.quantization.upper()
         return _convert(repository, listed, quantization, lambda chosen: folder / f"{name}-{chosen}.gguf", staging)
+
+
+def _link_unchanged(remotes: Sequence[RemoteFile], main: Path, folder: Path) -> None:
+    """Main's folder may have these very files: unchanged since, or stored there before revisions had folders."""
+    with suppress(OSError):  # it has not, or this file system has no links
+        missing = [remote for remote in remotes if not (folder / _file_name(remote)).exists()]
+        if all(remote.sha256 and client.is_whole(remote, main / _file_name(remote)) for remote in missing):
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in map(_file_name, reversed(missing)):
+                os.link(main / name, folder / name)
 
 
 def _fetch_head(model: Path, listed: Sequence[RemoteFile], staging: Path) -> None:
@@ -82,29 +94,30 @@ def pull_projector(model: Path) -> bool:
     entry = catalog.find(model.name)
     if entry and entry.path == model and entry.images and entry.repository:
         name = entry.name
-        repository = entry.repository
+        origin = Reference(entry.repository)
     elif catalog.repository_store() in model.parents[2:3]:
-        name = repository = model.parent.relative_to(catalog.repository_store()).as_posix()
+        name = model.parent.relative_to(catalog.repository_store()).as_posix()
+        origin = Reference.stored_in(name)
     else:
         return False
     try:
-        listed = client.list_files(repository)
+        listed = client.list_files(origin.repository, origin.revision)
     except ModelError:  # a stored model needs no network
         return False
-    if origin := next((remote for remote in listed if _file_name(remote) == model.name), None):
+    if itself := next((remote for remote in listed if _file_name(remote) == model.name), None):
         with _staging(name) as staging:
-            _fetch_projector(model, listed, staging, origin.path)
-    return origin is not None
+            _fetch_projector(model, listed, staging, itself.path)
+    return itself is not None
 
 
 def _fetch_projector(model: Path, listed: Sequence[RemoteFile], staging: Path, origin: str) -> None:
-    """It is stored under the model's name, as many repositories call theirs the same. `origin` is the model's path."""
+    """`origin` is the model's path in the repository."""
     by_path = {remote.path: remote for remote in listed}
     if chosen := choose_projector(origin, list(by_path)):
         remote = by_path[chosen]
-        name = "-".join(filter(None, ["mmproj", family(model.name), quantization_in(remote.name)]))
+        destination = model.with_name(stored_projector_name(remote.name, model.name))
         try:
-            _fetch(remote.name, [remote], [model.with_name(f"{name}.gguf")], staging, check=read_sidecar)
+            _fetch(remote.name, [remote], [destination], staging, check=read_sidecar)
         except LocalspecError as error:
             log.warning("The projector %s is left out, so the model reads no images. %s", chosen, error)
 

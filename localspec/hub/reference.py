@@ -5,11 +5,12 @@ import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from localspec.backend.header import SPLIT_PART
 from localspec.errors import ModelError
 
+LATEST = ":latest"  # Ollama's clients add it to a name with no tag
 _WORD = r"[A-Za-z0-9](?:[\w.-]{0,94}[A-Za-z0-9_])?"
 _NAME = re.compile(rf"({_WORD}/{_WORD})(?::([\w.-]{{1,200}}))?", re.ASCII)
 _URL = re.compile(
@@ -26,6 +27,9 @@ _PREFERRED = ("Q4_K_M", "UD-Q4_K_XL", "Q4_K_S", "Q4_0", "IQ4_XS", "MXFP4", "Q5_K
 # How a head's file name starts, in order of preference. Those that draft a token a pass cost least on a CPU.
 _HEADS = ("mtp-", "eagle3", "dspark", "dflash")
 _COMPANIONS = ("imatrix", *_HEADS)
+# Further into a name these may also be a model's own words. llama.cpp skips "mtp-" only in lower case.
+_HEAD_WORD = re.compile(r"eagle3|dspark|dflash", re.IGNORECASE)
+_MTP_WORD = "mtp-"
 # A projector is small beside its model, and loses more from quantization.
 _PREFERRED_PROJECTORS = ("F16", "BF16", "Q8_0", "F32")
 
@@ -36,8 +40,19 @@ class Reference(NamedTuple):
     file: str | None = None
     revision: str = "main"
 
+    @property
+    def folder(self) -> str:
+        """In the store, and in `list`. Two revisions' files can have the same name."""
+        return self.repository if self.revision == "main" else f"{self.repository}@{quote(self.revision, safe='')}"
+
+    @classmethod
+    def stored_in(cls, folder: str) -> "Reference":
+        repository, _, revision = folder.partition("@")
+        return cls(repository, revision=unquote(revision) or "main")
+
 
 def parse(text: str) -> Reference | None:
+    text = text.removesuffix(LATEST)
     if url := _URL.fullmatch(text):
         shown = re.search(r"show_file_info=([^&]+)", url[5] or "")
         path = unquote(shown[1] if shown else url[4] or "")
@@ -57,6 +72,11 @@ def quantization_in(file_name: str) -> str | None:
 def is_companion(file_name: str) -> bool:
     """Whether the name is that of a file which goes with a model, and is not one."""
     return file_name.lower().startswith(_COMPANIONS) or is_projector(file_name)
+
+
+def _may_be_a_companion(path: str) -> bool:
+    name = PurePosixPath(path).name
+    return bool(_HEAD_WORD.search(name)) or _MTP_WORD in name or ("imatrix" in name and not quantization_in(name))
 
 
 def is_projector(file_name: str) -> bool:
@@ -85,23 +105,25 @@ def is_later_part(file_name: str) -> bool:
     return part is not None and int(part[1]) > 1
 
 
-def preference(path: str) -> tuple[int, bool, int]:
-    """Sorts a repository's files: the usual quantization first, and one file before a split copy."""
-    quantization = quantization_in(path)
-    rank = _PREFERRED.index(quantization) if quantization in _PREFERRED else len(_PREFERRED)
-    return rank, bool(SPLIT_PART.search(path)), len(path)
+def preference(path: str) -> tuple[int, ...]:
+    """Sorts a repository's files: the usual quantization, then its UD- variant, and one file before a split copy."""
+    quantization = quantization_in(path) or ""
+    plain = quantization.removeprefix("UD-")
+    rank = next((rank for rank, name in enumerate(_PREFERRED) if name in (quantization, plain)), len(_PREFERRED))
+    return _may_be_a_companion(path), rank, quantization != plain, bool(SPLIT_PART.search(path)), len(path)
 
 
 def choose(reference: Reference, paths: Sequence[str]) -> list[str]:
     """The paths of the one model that is meant, among a repository's GGUF files."""
-    models = [path for path in paths if not is_companion(PurePosixPath(path).name)]
+    named = [path for path in paths if not is_companion(PurePosixPath(path).name)]
+    models = [path for path in named if not _may_be_a_companion(path)] or named
     heads = _heads_among(paths)
     if reference.file:
         whole = SPLIT_PART.sub("", reference.file).lower()
         fitting = [path for path in paths if SPLIT_PART.sub("", path).lower() == whole]
     elif wanted := (reference.quantization or "").upper():
-        fitting = [path for path in models if quantization_in(path) == wanted]
-        fitting += [path for path in [*models, *heads] if PurePosixPath(path).stem.upper() == wanted]
+        fitting = [path for path in models if quantization_in(path) in (wanted, f"UD-{wanted}")]
+        fitting += [path for path in [*named, *heads] if PurePosixPath(path).stem.upper() == wanted]
     else:
         fitting = models
     names = sorted({quantization_in(path) or path for path in models}) + [PurePosixPath(path).stem for path in heads]
@@ -120,7 +142,7 @@ def choose_head(model: str, paths: Sequence[str]) -> str | None:
 
     def order(path: str) -> tuple[object, ...]:
         name = PurePosixPath(path).name.lower()
-        kind = next(rank for rank, start in enumerate(_HEADS) if name.startswith(start))
+        kind = next(rank for rank, start in enumerate(_HEADS) if start in name)
         is_unquantized = "F16" in (quantization_in(name) or "") or quantization_in(name) == "F32"
         return not is_named_after(name, model), kind, is_unquantized, preference(path)
 
@@ -132,6 +154,11 @@ def projector_preference(file_name: str, model: str) -> tuple[bool, int]:
     known = _PREFERRED_PROJECTORS
     rank = known.index(quantization) if quantization in known else len(known)
     return name_key(family(file_name)) != name_key(family(model)), rank
+
+
+def stored_projector_name(file_name: str, model: str) -> str:
+    """After its model, since many repositories call theirs the same."""
+    return "-".join(filter(None, ["mmproj", family(model), quantization_in(file_name)])) + ".gguf"
 
 
 def choose_projector(model: str, paths: Sequence[str]) -> str | None:
@@ -151,4 +178,7 @@ def choose_projector(model: str, paths: Sequence[str]) -> str | None:
 
 def _heads_among(paths: Sequence[str]) -> list[str]:
     names = {path: PurePosixPath(path).name.lower() for path in paths}
-    return [path for path, name in names.items() if name.startswith(_HEADS) and name.endswith(".gguf")]
+    names = {path: name for path, name in names.items() if name.endswith(".gguf")}
+    # If every file has such a word, it is part of the model's name.
+    is_telling = not all(_HEAD_WORD.search(name) or is_companion(name) for name in names.values())
+    return [path for path, name in names.items() if name.startswith(_HEADS) or (is_telling and _HEAD_WORD.search(name))]

@@ -8,8 +8,8 @@ from pathlib import Path
 from localspec.backend.header import parts_of
 from localspec.errors import ModelError
 from localspec.hub import catalog, reference
-from localspec.hub.discover import STORE, Found, Scan
-from localspec.hub.names import find, suggestion
+from localspec.hub.discover import STORE, Found, Scan, folded
+from localspec.hub.names import catalog_entry, find, suggestion
 from localspec.hub.projectors import orphans
 from localspec.hub.pull import locked, staging_folder
 from localspec.system import files
@@ -29,23 +29,22 @@ def remove(typed: str) -> list[Path]:
 
 def remove_by_name(name: str) -> list[Path]:
     """The same for a name from the network, which is never taken as a path."""
-    scan = Scan()
-    return _remove(name if find(name, scan.models()) else name.removesuffix(":latest"), scan)
+    return _remove(name, Scan())
 
 
 def _remove(typed: str, scan: Scan) -> list[Path]:
     models = scan.models()
     ours = [model for model in models if _was_pulled(model)]
-    model = find(typed, [model for model in models if model.name == typed] or ours)
+    model = find(typed, [model for model in models if folded(model.name) == folded(typed)] or ours)
     wanted = reference.parse(typed)
-    entry = catalog.find(typed)
+    entry = catalog_entry(typed)
     if model and model in ours:
         beside = [other for other in ours if other.repository and other.repository == model.repository]
         siblings = [other.name for other in beside if not reference.is_projector(other.path.name)]
         if wanted and not (wanted.quantization or wanted.file) and len(siblings) > 1:
             raise ModelError(f"{typed} could be {' or '.join(siblings)}. Name one.")
         return _delete(model.repository or model.name, [*parts_of(model.path), *orphans(model.path, scan)])
-    download = entry.name if entry else wanted.repository if wanted else None
+    download = entry.name if entry else wanted.folder if wanted else None
     if download and staging_folder(download).exists():
         return _delete(download, [])
     if other := find(typed, models):

@@ -58,9 +58,12 @@ def test_every_origin_is_listed_and_runs_by_its_name_in_place(machine, tiny, tmp
         ("lm-studio:org/Some-GGUF:Q4_K_M", "LM Studio"): put(
             tiny, machine / ".lmstudio/models/org/Some-GGUF/some-Q4_K_M.gguf"
         ),
+        ("maker/Moved:Q8_0", "LM Studio"): put(tiny, tmp_path / "moved/maker/Moved/moved-Q8_0.gguf"),
         ("org_repo_file", "llama.cpp"): put(tiny, tmp_path / "llama/org_repo_file.gguf"),
     }
     (machine / ".lmstudio-home-pointer").write_bytes(f"\ufeff{tmp_path / 'disk'}\r\n".encode())
+    (tmp_path / "disk/settings.json").write_text(json.dumps({"downloadsFolder": str(tmp_path / "moved")}))
+    (machine / ".lmstudio/settings.json").write_text('{"downloadsFolder": null}')
     (ollama / "manifests/registry.ollama.ai/library/qwen3/broken").write_text("[")
     link(Path("models/sub/loop"), Path("models").resolve())
 
@@ -97,6 +100,17 @@ def test_what_cannot_run_is_marked_with_the_reason(machine, tiny):
     assert [name for name, reason in reasons.items() if reason not in problems[name]] == []
     text = localspec("list").stdout
     assert (text.count("unusable: "), text.count("\n"), "\x1b" in text) == (5, 8, False)
+
+
+def test_what_only_ollama_runs_says_so_in_the_list_and_on_loading(machine, tiny, tmp_path):
+    root = machine / ".ollama/models"
+    in_ollama(root, "registry.ollama.ai/library/renamed/1", write_model(tmp_path / "m.gguf", "gptoss", layers=1), "a")
+    joined = in_ollama(root, "registry.ollama.ai/library/joined/1", tiny, "b")
+    joined.write_bytes(tiny.read_bytes().replace(b"blk.1.attn_q.weight", b"v.blk.attn_q.weight"))
+    assert ["only Ollama runs" in record["problem"] for record in listed().values()] == [True, True]
+    for name in "renamed:1", "joined:1":
+        with pytest.raises(ModelError, match=r"only Ollama runs.*localspec pull"):
+            load(name)
 
 
 @pytest.mark.parametrize("last", ["plain", "tokenizer.ggml.decoy"])

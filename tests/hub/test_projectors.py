@@ -123,5 +123,6 @@ def test_pull_adds_the_projector_to_a_model_that_was_stored_without_it(machine, 
         localspec("pull", entry.name, env=hub.environment)
     assert len(hub.downloads) == 1
     assert found(entry.name).name == "mmproj-SmolVLM-256M-Instruct-F16.gguf"
+    dropped_in = write_projector(entry.path.with_name("SmolVLM-256M-Instruct.mmproj-Q8_0.gguf"))
     localspec("rm", entry.name)
-    assert list(home.rglob("*.gguf")) == []
+    assert list(home.rglob("*.gguf")) == [dropped_in]

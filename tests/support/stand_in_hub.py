@@ -12,16 +12,20 @@ from urllib.parse import unquote
 Download = namedtuple("Download", "path start")
 
 
+def _folder(repository, revision):
+    return f"{repository}/" if revision == "main" else f"{repository}@{revision}/"
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         path = unquote(self.path)
-        if tree := re.match(r"/api/models/([^/]+/[^/]+)/tree/main", path):
-            self._list(f"{tree[1]}/")
+        if tree := re.match(r"/api/models/([^/]+/[^/]+)/tree/([^?]+)", path):
+            self._list(_folder(tree[1], tree[2]))
         elif "/".join(path.split("/")[1:3]) in hub.gated:
             self._answer(401, b"", {"X-Error-Code": "GatedRepo"})
-        elif "/resolve/main/" in path:
-            self._answer(302, b"", {"Location": "/storage" + self.path.replace("/resolve/main/", "/")})
+        elif file := re.match(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", self.path):
+            self._answer(302, b"", {"Location": f"/storage/{_folder(file[1], file[2])}{file[3]}"})
         elif (name := path.removeprefix("/storage/")) in hub.files:
             self._give(name)
         else:
@@ -41,11 +45,15 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _give(self, name):
         hub = self.server
-        start = int(re.sub(r"\D", "", self.headers.get("Range", "0")))
-        data = hub.files[name][start:]
+        first, _, last = self.headers.get("Range", "0-").removeprefix("bytes=").partition("-")
+        start = int(first)
+        data = hub.files[name][start : int(last) + 1 if last else None]
+        if hub.max_range and len(data) > hub.max_range:
+            self._answer(400, b"")
+            return
         hub.downloads.append(Download(name, start))
         sent = len(data) // 2 if hub.stalls else hub.max_bytes
-        self._answer(206 if start else 200, data[::-1] if hub.damages else data, sent=sent)
+        self._answer(206 if "Range" in self.headers else 200, data[::-1] if hub.damages else data, sent=sent)
         if hub.stalls:
             hub.stalled.set()
             self.rfile.read(1)  # until the client is gone
@@ -63,7 +71,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 @contextmanager
 def stand_in_hub():
-    """`files` maps "org/repo/name" to bytes. Give `environment` to the command."""
+    """`files` maps "org/repo/name", or "org/repo@revision/name", to bytes. Give `environment` to the command."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.files = {}
         hub.gated = set()
@@ -72,6 +80,7 @@ def stand_in_hub():
         hub.stalls = False
         hub.damages = False
         hub.max_bytes = None
+        hub.max_range = None
         hub.environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "NO_PROXY": "127.0.0.1"}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         try:
