@@ -7,7 +7,15 @@ from localspec.backend.header import Header, read_sidecar
 from localspec.data.options import PathOrName
 from localspec.errors import BadFileError, ModelError
 from localspec.hub.discover import Scan, ollama_layers
-from localspec.hub.reference import family, is_companion, is_projector, name_key, projector_preference, quantization_in, stored_projector_name
+from localspec.hub.reference import (
+    family,
+    is_companion,
+    is_projector,
+    name_key,
+    projector_preference,
+    quantization_in,
+    stored_projector_name,
+)
 from localspec.system import files
 
 
