@@ -4,7 +4,8 @@ project(localspec NONE)
 
 include(CheckLanguage)
 check_language(CXX)
-if(NOT CMAKE_CXX_COMPILER)
+# A wheel for other machines is built with LOCALSPEC_ALL_KERNELS set, and then leaves nothing out.
+if(NOT CMAKE_CXX_COMPILER AND NOT "$ENV{LOCALSPEC_ALL_KERNELS}")
   message(WARNING "No C++ compiler: localspec will run on llama.cpp's own kernels.")
   return()
 endif()
@@ -31,6 +32,8 @@ set_target_properties(localspec_kernels PROPERTIES PREFIX "" CXX_VISIBILITY_PRES
 
 if(MSVC)
   target_compile_options(localspec_kernels PRIVATE /fp:precise /permissive-)
+  # Python does not bring the C++ runtime's DLL.
+  set_target_properties(localspec_kernels PROPERTIES MSVC_RUNTIME_LIBRARY MultiThreaded)
   set(avx2_flags /arch:AVX2)
   set(avxvnni_flags /arch:AVX2)
   set(avx512_flags /arch:AVX512)
@@ -78,3 +81,8 @@ add_isa(avxvnni immintrin.h __m256i "_mm256_dpbusd_avx_epi32(x, x, x)")
 add_isa(avx512 immintrin.h __m512i "_mm512_dpbusd_epi32(x, x, x)")
 add_isa(avx512bf16 immintrin.h __m512 "_mm512_dpbf16_ps(x, _mm512_cvtne2ps_pbh(x, x), _mm512_cvtne2ps_pbh(x, x))")
 add_isa(neon arm_neon.h int32x4_t "vdotq_s32(x, vdupq_n_s8(1), vdupq_n_s8(vaddvq_s32(x)))")
+
+if("$ENV{LOCALSPEC_ALL_KERNELS}" AND NOT LOCALSPEC_NEON
+   AND NOT (LOCALSPEC_AVX2 AND LOCALSPEC_AVXVNNI AND LOCALSPEC_AVX512 AND LOCALSPEC_AVX512BF16))
+  message(FATAL_ERROR "This compiler cannot build all of the kernels. Use a newer one.")
+endif()

@@ -1,8 +1,8 @@
 """GGUF files with a real model's shape and random weights. They run as fast as the real one and write noise."""
 
 import functools
-import math
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,30 +36,62 @@ SHAPES = {
 _DISTINCT_ROWS = 256
 
 
-def write(path: Path, shape: Shape, only_type: str | None = None) -> Path:
+class Rows(NamedTuple):
+    """A matrix, as its distinct rows and the order in which they come."""
+
+    table: NDArray[np.floating]
+    order: NDArray[np.integer]
+
+
+class Tensor(NamedTuple):
+    size: tuple[int, ...]
+    type_id: gguf.GGMLQuantizationType
+    table: NDArray[np.uint8]
+    order: NDArray[np.integer]
+
+
+def write(
+    path: Path,
+    shape: Shape,
+    only_type: str | None = None,
+    planted: Mapping[str, Rows] | None = None,
+    strength: float = 1,
+) -> Path:
     """The weights are Q4_K_M's mix of types, unless `only_type` names one."""
-    writer = gguf.GGUFWriter(path, shape.architecture)
-    _add_metadata(writer, shape)
     output = "token_embd.weight" if shape.is_tied else "output.weight"
-    tensors = []
-    for name, size in _tensor_sizes(shape).items():
+    tensors = {}
+    for name, size in tensor_sizes(shape).items():
         type_name = tensor_type(name, size, "Q4_K_M", shape.layers, output)
         type_name = only_type if only_type and len(size) > 1 else type_name
-        type_id = gguf.GGMLQuantizationType(ggml.type_ids[type_name])
-        rows = math.prod(size[:-1])
-        writer.add_tensor_info(name, size, np.dtype(np.float32), rows * ggml.row_size(type_id, size[-1]), type_id)
-        tensors.append((_random_rows(type_name, size[-1]), rows))
+        tensors[name] = tensor(name, size, type_name, planted or {}, strength)
+    finish(begin(path, shape), tensors)
+    return path
+
+
+def tensor(name: str, size: tuple[int, ...], type_name: str, planted: Mapping[str, Rows], strength: float) -> Tensor:
+    """Random, unless it is planted. `strength` scales what a layer adds to the residual."""
+    type_id = gguf.GGMLQuantizationType(ggml.type_ids[type_name])
+    if len(size) == 1:
+        return Tensor(size, type_id, quantize(ggml, np.ones((1, *size)), type_name), np.zeros(1, int))
+    if name in planted:
+        return Tensor(size, type_id, quantize(ggml, planted[name].table, type_name), planted[name].order)
+    scale = strength if name.endswith(("attn_output.weight", "ffn_down.weight")) else 1
+    return Tensor(size, type_id, _random_rows(type_name, size[1], scale), np.arange(size[0]) % _DISTINCT_ROWS)
+
+
+def finish(writer: gguf.GGUFWriter, tensors: Mapping[str, Tensor]) -> None:
+    for name, (size, type_id, table, order) in tensors.items():
+        writer.add_tensor_info(name, size, np.dtype(np.float32), len(order) * table.shape[1], type_id)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
     assert writer.fout
     file = writer.fout[0]
-    for pattern, rows in tensors:
+    for _, _, table, order in tensors.values():
         writer.write_padding(file, file.tell())
-        for first in range(0, rows, _DISTINCT_ROWS):
-            file.write(pattern[: rows - first].data)
+        file.write(table[order].data)
+    writer.write_padding(file, file.tell())
     writer.close()
-    return path
 
 
 def write_like(path: Path, model: str) -> Path:
@@ -73,11 +105,13 @@ def write_like(path: Path, model: str) -> Path:
 
 
 @functools.cache
-def _random_rows(type_name: str, columns: int) -> NDArray[np.uint8]:
-    return quantize(ggml, np.random.default_rng(0).standard_normal((_DISTINCT_ROWS, columns)) / columns**0.5, type_name)
+def _random_rows(type_name: str, columns: int, scale: float) -> NDArray[np.uint8]:
+    values = np.random.default_rng(0).standard_normal((_DISTINCT_ROWS, columns))
+    return quantize(ggml, values * scale / columns**0.5, type_name)
 
 
-def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
+def begin(path: Path, shape: Shape) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(path, shape.architecture)
     writer.add_block_count(shape.layers)
     writer.add_context_length(32768)
     writer.add_embedding_length(shape.width)
@@ -93,9 +127,10 @@ def _add_metadata(writer: gguf.GGUFWriter, shape: Shape) -> None:
     writer.add_token_list(tokens + [f"▁w{index}" for index in range(len(tokens), shape.vocabulary)])
     writer.add_token_types(kinds + [gguf.TokenType.NORMAL] * (shape.vocabulary - len(kinds)))
     writer.add_chat_template("{% for message in messages %}{{ message.content }}{% endfor %}")
+    return writer
 
 
-def _tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
     width = shape.width
     queries = shape.heads * shape.head_size
     cached = shape.cache_heads * shape.head_size

@@ -9,6 +9,7 @@ set(LLAMA_ALL_WARNINGS OFF CACHE BOOL "")
 set(MTMD_VIDEO OFF CACHE BOOL "")
 if(GGML_BACKEND_DL)
   set(CMAKE_INSTALL_BINDIR llama_cpp/lib CACHE PATH "")  # where the modules go
+  set(CMAKE_INSTALL_RPATH $ORIGIN)
 endif()
 
 function(localspec_compile_faster)
@@ -30,3 +31,15 @@ function(localspec_compile_faster)
   endforeach()
 endfunction()
 cmake_language(DEFER DIRECTORY ${CMAKE_SOURCE_DIR} CALL localspec_compile_faster)
+
+# Our kernels do most of a CPU's work, so three of ggml's 14 modules for x86 suffice: sse42, haswell and icelake.
+function(localspec_drop_cpu_modules)
+  file(CONFIGURE OUTPUT empty.c CONTENT "typedef int nothing;\n")
+  foreach(name x64 sandybridge ivybridge piledriver skylakex cannonlake cascadelake cooperlake zen4 alderlake sapphirerapids)
+    if(TARGET ggml-cpu-${name})  # a target cannot be deleted, so it is emptied
+      set_target_properties(ggml-cpu-${name} PROPERTIES SOURCES ${CMAKE_BINARY_DIR}/empty.c LINK_LIBRARIES "")
+      install(CODE "file(REMOVE \"\${CMAKE_INSTALL_PREFIX}/${CMAKE_INSTALL_BINDIR}/$<TARGET_FILE_NAME:ggml-cpu-${name}>\")")
+    endif()
+  endforeach()
+endfunction()
+cmake_language(DEFER DIRECTORY ${CMAKE_SOURCE_DIR} CALL localspec_drop_cpu_modules)

@@ -42,6 +42,12 @@ def test_if_the_kernels_do_not_compile_it_installs_without_them_and_says_so(tiny
     assert "they were not built" in doctor(site, tiny)["rounding_caveat"]
 
 
+@pytest.mark.parametrize("fault", [{"CXX": "no-such-compiler"}, {"CMAKE_ARGS": "-DLOCALSPEC_ISAS=none"}], ids=str)
+def test_a_wheel_for_other_machines_fails_rather_than_lack_a_kernel(tmp_path, fault):
+    with pytest.raises(subprocess.CalledProcessError):
+        unpacked_wheel(tmp_path, LOCALSPEC_ALL_KERNELS="1", **fault)
+
+
 @pytest.mark.skipif(os.name == "nt", reason="the stand-in programs are shell scripts")
 def test_run_sets_up_only_after_a_change_keeps_stdout_clean_and_passes_arguments_on(tmp_path):
     for name in "scripts", "localspec/kernels/src", "localspec/install":

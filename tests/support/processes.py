@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -9,6 +10,16 @@ from contextlib import contextmanager
 
 COMMAND = [sys.executable, "-m", "localspec"]
 DEADLINE = 120
+# Windows sends Ctrl-C to all of a console's processes, as a terminal does to a process group.
+_OWN_CONSOLE = {"creationflags": subprocess.CREATE_NO_WINDOW} if os.name == "nt" else {"start_new_session": True}
+_PRESS_CTRL_C = """
+import ctypes, sys
+windows = ctypes.windll.kernel32
+windows.FreeConsole()
+assert windows.AttachConsole(int(sys.argv[1]))
+windows.SetConsoleCtrlHandler(None, True)
+assert windows.GenerateConsoleCtrlEvent(0, 0)
+"""
 
 
 def localspec(*arguments, stdin=b"", env=None, **options):
@@ -23,6 +34,26 @@ def localspec(*arguments, stdin=b"", env=None, **options):
     result.stderr = result.stderr.decode()
     assert "Traceback" not in result.stderr
     return result
+
+
+@contextmanager
+def in_a_console(*arguments, env=None):
+    """Yields the process, which has `press_ctrl_c`."""
+
+    def press_ctrl_c():
+        if os.name == "nt":
+            subprocess.run([sys.executable, "-c", _PRESS_CTRL_C, str(process.pid)], check=True, **_OWN_CONSOLE)
+        else:
+            os.killpg(process.pid, signal.SIGINT)
+
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    command = [*COMMAND, *map(str, arguments)]
+    with subprocess.Popen(command, env={**os.environ, **(env or {})}, **streams, **_OWN_CONSOLE) as process:
+        process.press_ctrl_c = press_ctrl_c
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 @contextmanager
