@@ -15,8 +15,11 @@ from localspec.cli.doctor import doctor
 from localspec.cli.list_models import list_models
 from localspec.cli.pair import pair
 from localspec.cli.prime import prime
+from localspec.cli.ps import ps
 from localspec.cli.pull import pull, rm
+from localspec.cli.run import run
 from localspec.cli.serve import serve
+from localspec.cli.show import show
 from localspec.cli.variables import add_variables
 from localspec.cli.worker import worker
 from localspec.errors import InvalidInputError, LocalspecError
@@ -25,7 +28,7 @@ from localspec.system.terminal import printable, show_notices
 
 
 @click.group(
-    commands=[chat, serve, list_models, pull, rm, pair, prime, bench, audit, doctor, worker, completion],
+    commands=[chat, run, serve, ps, list_models, show, pull, rm, pair, prime, bench, audit, doctor, worker, completion],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, message="localspec %(version)s")

@@ -7,10 +7,11 @@ from typing import Any
 
 import click
 
-from localspec.cli.model_options import MODEL_HELP, announce, flag_for, model_options, prime_option, split_options
-from localspec.cli.variables import as_given, is_from_a_variable
+from localspec.cli.model_options import MODEL_HELP, describe, flag_for, model_options, prime_option, split_options
+from localspec.cli.variables import as_given, is_from_a_variable, is_given
 from localspec.data.declarations import options_of
-from localspec.data.options import LoadOptions, ServerOptions
+from localspec.data.options import LoadOptions
+from localspec.server.options import ServerOptions
 
 _SPARE_SEQUENCES = 2
 # llama-server's spellings of our options, and what it takes for "choose for me".
@@ -34,6 +35,12 @@ def _llama_server_options(command: Any) -> Any:
 
 
 @click.command(epilog=MODEL_HELP)
+@click.option(
+    "--all",
+    "all_models",
+    is_flag=True,
+    help="Offer every model that `list` shows, and load each when it is asked for. MODEL answers to unknown names.",
+)
 @click.option("--host", default="127.0.0.1", show_default=True, metavar="H", help="The address to listen on.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8080, show_default=True, metavar="P", help="0 for any.")
 @flag_for(options_of(LoadOptions)["parallel"], default=4)
@@ -58,10 +65,12 @@ def _llama_server_options(command: Any) -> Any:
     metavar="SECONDS",
     help="Keep a silent stream open with comments or events; 0 for a client that cannot skip them.",
 )
+@click.option("--log-prompts", is_flag=True, help="Also log each prompt, as the chat template wrote it.")
 @prime_option
 @model_options
 @_llama_server_options
 def serve(
+    all_models: bool,
     host: str,
     port: int,
     api_key: str | None,
@@ -69,9 +78,10 @@ def serve(
     allow_origin: tuple[str, ...],
     idle_unload: float | None,
     ping_interval: float,
+    log_prompts: bool,
     **values: Any,
 ) -> None:
-    """Serve a model over OpenAI's, Anthropic's and Ollama's APIs.
+    """Serve one model, or all, over OpenAI's, Anthropic's and Ollama's APIs.
 
     The sampling options are defaults, which a request can override. llama-server's -m, -md, -c, -ngl, -ngld,
     -ncmoe, -t, -np and --temp are taken too, and its --jinja and --metrics are always on.
@@ -82,6 +92,10 @@ def serve(
     for name, number in ("idle_unload", idle_unload or 0), ("ping_interval", ping_interval):
         if not 0 <= number < 10**6:
             raise click.UsageError(f"{as_given(name)} must be a number from 0 to 1,000,000.")
+    if all_models and not options.model:
+        for name in "draft", "mmproj", "lora", "chat_template":
+            if getattr(options, name) not in (None, (), "auto", "none"):
+                raise click.UsageError(f"{as_given(name)} suits one model. Name it as MODEL, or set it in models.toml.")
     server = ServerOptions(
         host=host,
         port=port,
@@ -90,13 +104,16 @@ def serve(
         allowed_origins=allow_origin,
         idle_seconds=60 * idle_unload if idle_unload else None,
         ping_seconds=ping_interval or None,
+        offers_all=all_models,
+        logs_prompts=log_prompts,
+        given=frozenset(filter(is_given, options_of(LoadOptions))),
     )
 
     from localspec.server import run
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with contextlib.suppress(KeyboardInterrupt):
-        run.serve(options, settings, server, lambda info: announce(info, settings))
+        run.serve(options, settings, server, describe)
 
 
 def _without_aliases(values: dict[str, Any]) -> dict[str, Any]:

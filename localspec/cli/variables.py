@@ -13,6 +13,7 @@ _DECLARED = (*options_of(LoadOptions).values(), *options_of(Settings).values())
 _FOR_MODELS = ("model", "system", "prime_after", *(option.name for option in _DECLARED if option.has_variable))
 _BY_COMMAND = {
     "serve": (*_FOR_MODELS, "host", "port", "api_key", "idle_unload"),
+    "ps": ("host", "port", "api_key"),
     # A draft would turn ranking into measuring.
     "pair": tuple(name for name in _FOR_MODELS if name != "draft"),
     # The server's address must not open a worker, which has no key, to the network.

@@ -1,4 +1,4 @@
-"""The HTTP server, and the engine process that it starts and watches.
+"""The HTTP server, and the engine processes that it starts and watches.
 
-May import: api, backend, data, engine, errors, hub, speculation, system.
+May import: api, backend, contracts, data, engine, errors, hub, speculation, system.
 """

@@ -1,40 +1,33 @@
-"""The engine as the routes see it. It is started again if it fails, and ended while it is not needed."""
+"""One model's engine, as the routes see it."""
 
 import asyncio
 import itertools
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Literal, TypeVar
+from dataclasses import replace
+from typing import Literal, TypeVar
 
-from localspec.data.events import ModelInfo
-from localspec.data.options import LoadOptions
-from localspec.errors import BusyError, FileChangedError, LocalspecError, UnavailableError
+from localspec.errors import FileChangedError, LocalspecError, UnavailableError
 from localspec.server import ipc
 from localspec.server.engine_link import CrashError, EngineLink
 
-if TYPE_CHECKING:
-    from localspec.hub.pair import ModelFiles
-
 log = logging.getLogger("localspec")
 
-MAX_OPEN_REQUESTS = 128
+MAX_OPEN_REQUESTS = 128  # over all models
 _FIRST_RETRY_SECONDS = 0.5
 _MAX_RETRY_SECONDS = 30
-_MAX_WAIT_SECONDS = 86_400
 _HEALTH_SECONDS = 5
 
 Answer = TypeVar("Answer", bound=ipc.FromEngine)
-Opening = ipc.Generate | ipc.Tokenize | ipc.Ping
 
 
 class Exchange:
     """One request's answers from the engine."""
 
-    def __init__(self, message: Opening) -> None:
-        self.message = message
+    def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._answers: asyncio.Queue[ipc.FromEngine] = asyncio.Queue()
 
@@ -52,42 +45,33 @@ class Exchange:
 
 
 class EngineClient:
-    def __init__(self, options: LoadOptions, idle_seconds: float | None = None) -> None:
-        self._options = options
-        self._idle_seconds = idle_seconds
+    """Making it starts the process, whose imports then overlap with finding the model."""
+
+    def __init__(self) -> None:
         self._exchanges: dict[int, Exchange] = {}
         self._numbers = itertools.count()
-        self._changed = threading.Condition()  # guards the state and the exchanges
-        self._last_used = time.monotonic()
+        self._lock = threading.Lock()  # guards the state, the link and the exchanges
         self._complaint = ""  # why it is loading again
-        self._files_changed = False
-        self.state: Literal["loading", "ready", "unloaded", "closed"] = "loading"
-        self._link = EngineLink(options, self._deliver)
+        self.state: Literal["loading", "ready", "closed"] = "loading"
+        self._link = EngineLink(self._deliver)
 
-    @property
-    def parallel(self) -> int:
-        return self._options.parallel
+    def size_up(self, question: ipc.Size) -> ipc.Sized:
+        return self._link.ask(question, ipc.Sized)
 
-    @property
-    def open_requests(self) -> int:
-        return sum(not isinstance(exchange.message, ipc.Ping) for exchange in list(self._exchanges.values()))
-
-    def load(self, models: "ModelFiles") -> None:
-        self._models = models
-        self._link.send(ipc.NO_EXCHANGE, ipc.Load(models))
-
-    def wait_until_loaded(self) -> ModelInfo:
+    def load(self, order: ipc.Load, on_failure: Callable[[Exception], None] | None) -> ipc.Loaded:
+        """If it fails later on, it tells `on_failure` and ends. Without that it starts again by itself."""
+        self._order = order
         try:
-            self._await_loading()
+            self._load(with_trial=False)
         except CrashError:
             self._relaunch(with_trial=True)
-        threading.Thread(target=self._supervise, daemon=True).start()
-        return self.loaded.info
+        if on_failure:
+            threading.Thread(target=self._report_failure, args=(on_failure,), daemon=True).start()
+        else:
+            threading.Thread(target=self._supervise, daemon=True).start()
+        return self.loaded
 
     async def check_health(self) -> None:
-        """Raises unless the engine answers, or has been unloaded on purpose."""
-        if self.state == "unloaded":
-            return
         with self.exchange(ipc.Ping()) as exchange:
             try:
                 await asyncio.wait_for(exchange.answer(ipc.Pong), _HEALTH_SECONDS)
@@ -95,110 +79,91 @@ class EngineClient:
                 raise UnavailableError(f"The engine has not answered for {_HEALTH_SECONDS} s.") from None
 
     @contextmanager
-    def exchange(self, message: Opening) -> Iterator[Exchange]:
-        """Sends the message, once the model is loaded. Leaving the block cancels whatever is left of it."""
-        is_a_use = not isinstance(message, ipc.Ping)
-        with self._changed:
-            if is_a_use and self.open_requests >= MAX_OPEN_REQUESTS:
-                raise BusyError(f"{MAX_OPEN_REQUESTS} requests are already waiting. Try again shortly.")
-            if self.state not in ("ready", "unloaded"):
-                raise UnavailableError(f"{self._complaint} The model is being loaded again; try again shortly.".strip())
+    def exchange(self, message: ipc.Question | ipc.Ping) -> Iterator[Exchange]:
+        """Sends the message. Leaving the block cancels whatever is left of it."""
+        with self._lock:
+            if self.state != "ready":
+                raise UnavailableError(self._complaint)
             number = next(self._numbers)
-            exchange = self._exchanges[number] = Exchange(message)
-            self._send(number, message)
-            self._changed.notify()
+            exchange = self._exchanges[number] = Exchange()
+            self._link.send(number, message)
         try:
             yield exchange
         finally:
-            with self._changed:
-                self._exchanges.pop(number, None)
-                if is_a_use:
-                    self._last_used = time.monotonic()
-                self._send(number, ipc.Cancel())
+            with self._lock:
+                if self._exchanges.pop(number, None):
+                    self._link.send(number, ipc.Cancel())
 
-    def close(self) -> None:
-        error = UnavailableError("The server is shutting down.")
-        with self._changed:
+    def close(self, why: LocalspecError) -> None:
+        """Returns once the process has ended, and its memory is free."""
+        with self._lock:
             self.state = "closed"
-            self._fail_all(error)
-            self._changed.notify()
-            self._link.end(error)
-
-    def _send(self, number: int, message: ipc.ToEngine) -> None:
-        if self.state == "ready":
-            self._link.send(number, message)
+            self._complaint = str(why)
+            self._fail_all(why)
+        self._link.end(why)
 
     def _deliver(self, number: int, answer: ipc.FromEngine) -> None:
         if exchange := self._exchanges.get(number):
             exchange.deliver(answer)
 
     def _relaunch(self, *, with_trial: bool) -> None:
-        with self._changed:
+        with self._lock:
+            if self.state == "closed":
+                raise UnavailableError(self._complaint)
+            self._link = EngineLink(self._deliver)
+        self._load(with_trial=with_trial)
+
+    def _load(self, *, with_trial: bool) -> None:
+        self.loaded = self._link.ask(replace(self._order, with_trial=with_trial), ipc.Loaded)
+        with self._lock:
+            if self.state != "closed":
+                self.state = "ready"
+            self._order = replace(self._order, files_changed=False)
+
+    def _report_failure(self, on_failure: Callable[[Exception], None]) -> None:
+        error = self._link.wait_for_failure()
+        with self._lock:
             if self.state == "closed":
                 return
-            self._link = EngineLink(self._options, self._deliver)
-        self._link.send(ipc.NO_EXCHANGE, ipc.Load(self._models, with_trial, self._files_changed))
-        self._await_loading()
-
-    def _await_loading(self) -> None:
-        loaded = self._link.wait_until_loaded()
-        with self._changed:
-            if self.state != "closed":
-                self.loaded = loaded
-                self.state = "ready"
-                self._last_used = time.monotonic()
-                self._files_changed = False
-            for number, exchange in self._exchanges.items():
-                self._send(number, exchange.message)
+            self.state = "loading"
+            self._complaint = f"{error} The model will be loaded again; try again."
+            exchanges = list(self._exchanges.values())
+            self._exchanges.clear()
+            failed = ipc.Failed(UnavailableError(self._complaint))
+        # First, so that a client that tries again at once does not meet this engine.
+        on_failure(error)
+        for exchange in exchanges:
+            exchange.deliver(failed)
 
     def _supervise(self) -> None:
         wait = 0.0
         has_crashed = False
-        while self.state != "closed":
+        while True:
             ready_at = None
             try:
                 if self.state != "ready":
                     self._relaunch(with_trial=has_crashed)
                 ready_at = time.monotonic()
-                self._run_until_unloaded()
-                continue
+                raise self._link.wait_for_failure()
             except (LocalspecError, OSError) as error:
                 has_crashed = isinstance(error, CrashError) and ready_at is None
                 if not self._note_failure(error):
                     return
-            # The wait grows while failures come one after another.
-            has_run_well = ready_at is not None and time.monotonic() - ready_at > 2 * _MAX_RETRY_SECONDS
-            wait = min(max(0 if has_run_well else 2 * wait, _FIRST_RETRY_SECONDS), _MAX_RETRY_SECONDS)
-            log.warning("%s Loading the model again in %g s.", self._complaint, wait)
+                # The wait grows while failures come one after another.
+                has_run_well = ready_at is not None and time.monotonic() - ready_at > 2 * _MAX_RETRY_SECONDS
+                wait = min(max(0 if has_run_well else 2 * wait, _FIRST_RETRY_SECONDS), _MAX_RETRY_SECONDS)
+                log.warning("%s Loading the model again in %g s.", error, wait)
             time.sleep(wait)
 
-    def _run_until_unloaded(self) -> None:
-        """Returns once the model has been unloaded and is wanted again."""
-        while True:
-            if failure := self._link.wait_for_failure(self._seconds_to_unloading()):
-                raise failure
-            with self._changed:
-                if self.state == "ready" and self._seconds_to_unloading() == 0 and not self._exchanges:
-                    self._link.end(UnavailableError("The model was unloaded."))
-                    self.state = "unloaded"
-                    self._changed.wait_for(lambda: self._exchanges or self.state == "closed")
-                    return
-
-    def _seconds_to_unloading(self) -> float | None:
-        if self._idle_seconds is None:
-            return None
-        idle_for = 0 if self.open_requests else time.monotonic() - self._last_used
-        floor = _FIRST_RETRY_SECONDS if self._exchanges else 0  # a health check holds it up, but is no use
-        return min(max(self._idle_seconds - idle_for, floor), _MAX_WAIT_SECONDS)
-
     def _note_failure(self, error: Exception) -> bool:
-        """Returns whether the server is still running."""
-        with self._changed:
+        """Returns whether the engine is still wanted."""
+        with self._lock:
             if self.state == "closed":
                 return False
             self.state = "loading"
-            self._complaint = str(error)
-            self._files_changed |= isinstance(error, FileChangedError)
+            self._complaint = f"{error} The model is being loaded again; try again shortly."
+            if isinstance(error, FileChangedError):
+                self._order = replace(self._order, files_changed=True)
             self._fail_all(UnavailableError(f"{error} The model will be loaded again; try again shortly."))
         return True
 

@@ -7,14 +7,15 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
-from localspec.data.options import LoadOptions
 from localspec.errors import FileChangedError, LocalspecError, UnavailableError
 from localspec.server import engine_process, ipc
 from localspec.server.progress import Watchdog
 
 _TICK_SECONDS = 1
 _EXIT_SECONDS = 5
+_Answer = TypeVar("_Answer", ipc.Sized, ipc.Loaded)
 
 
 class CrashError(UnavailableError):
@@ -24,11 +25,11 @@ class CrashError(UnavailableError):
 class EngineLink:
     """The pipe has a thread for each direction, since a stopped process can block either in mid-message."""
 
-    def __init__(self, options: LoadOptions, on_message: Callable[[int, ipc.FromEngine], None]) -> None:
+    def __init__(self, on_message: Callable[[int, ipc.FromEngine], None]) -> None:
         spawn = multiprocessing.get_context("spawn")
         ours, theirs = spawn.Pipe()
         self._pipe: ipc.Pipe[ipc.ToEngine, ipc.FromEngine] = ours
-        self._process = spawn.Process(target=engine_process.main, args=(theirs, options), daemon=True)
+        self._process = spawn.Process(target=engine_process.main, args=(theirs,), daemon=True)
         self._process.start()
         theirs.close()
         self._on_message = on_message
@@ -37,7 +38,7 @@ class EngineLink:
         self._watchdog = Watchdog()
         self._open: set[int] = set()  # exchanges, and the loading
         self._has_work = False  # or is yet to confirm that it has none
-        self._loaded: ipc.Loaded | None = None
+        self._answer: ipc.Sized | ipc.Loaded | None = None
         self.failure: LocalspecError | None = None
         for loop in self._write, self._read, self._watch:
             threading.Thread(target=loop, daemon=True).start()
@@ -52,24 +53,25 @@ class EngineLink:
                 self._changed.notify_all()
         self._outbox.put((number, message))
 
-    def wait_until_loaded(self) -> ipc.Loaded:
+    def ask(self, message: ipc.Size | ipc.Load, expected: type[_Answer]) -> _Answer:
+        self.send(ipc.NO_EXCHANGE, message)
         with self._changed:
-            # With a timeout, so that Ctrl-C gets through on Windows.
-            while not (self._loaded or self.failure):
-                self._changed.wait(_TICK_SECONDS)
+            self._changed.wait_for(lambda: isinstance(self._answer, expected) or self.failure)
             if self.failure:
                 raise self.failure
-            assert self._loaded
-            return self._loaded
+            assert isinstance(self._answer, expected)
+            return self._answer
 
-    def wait_for_failure(self, seconds: float | None) -> LocalspecError | None:
+    def wait_for_failure(self) -> LocalspecError:
         with self._changed:
-            return self._changed.wait_for(lambda: self.failure, seconds)
+            self._changed.wait_for(lambda: self.failure)
+            assert self.failure
+            return self.failure
 
     def end(self, why: LocalspecError) -> None:
-        self._process.kill()
         with self._changed:
             self.failure = self.failure or why
+            self._process.kill()
             self._changed.notify_all()
         self._outbox.put(None)
         self._process.join(_EXIT_SECONDS)
@@ -95,8 +97,8 @@ class EngineLink:
             if isinstance(message, ipc.Pong):
                 self._watchdog.note_activities(message.activities)
                 self._has_work = bool(self._open or message.activities)
-            elif isinstance(message, ipc.Loaded):
-                self._loaded = message
+            elif isinstance(message, ipc.Sized | ipc.Loaded):
+                self._answer = message
                 self._open.discard(number)
                 self._changed.notify_all()
         if number != ipc.NO_EXCHANGE:

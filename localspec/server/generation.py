@@ -8,68 +8,75 @@ from starlette.types import Receive, Scope, Send
 
 from localspec.data.events import Reply
 from localspec.errors import ContextOverflowError, LocalspecError
-from localspec.server import ipc
-from localspec.server.engine_client import EngineClient, Exchange
+from localspec.server import ipc, request_log
+from localspec.server.answers import Answer
+from localspec.server.engine_client import Exchange
+from localspec.server.offers import Offer
+from localspec.server.options import ServerOptions
+from localspec.server.pool import Pool
 from localspec.server.protocols.base import Translation, json_response
 
 
-class Generation(Response):
-    """Sends no header until the engine has accepted the request, and stops the work if the client hangs up."""
-
+class Generation(Answer):
     def __init__(
         self,
-        engine: EngineClient,
+        pool: Pool,
+        offer: Offer,
         translation: Translation,
-        ping_seconds: float | None,
+        options: ServerOptions,
         on_reply: Callable[[Reply], None],
     ) -> None:
-        super().__init__()
-        self._engine = engine
+        super().__init__(pool, offer)
         self._translation = translation
-        self._ping_seconds = ping_seconds
+        self._ping_seconds = options.ping_seconds
+        self._logs_prompts = options.logs_prompts
         self._on_reply = on_reply
         self._replies: dict[int, Reply] = {}
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._engine.exchange(ipc.Generate(self._translation.requests)) as exchange:
-            answering = asyncio.ensure_future(self._answer(exchange, scope, receive, send))
-            hanging_up = asyncio.ensure_future(_hang_up(receive))
-            try:
-                await asyncio.wait([answering, hanging_up], return_when=asyncio.FIRST_COMPLETED)
-                if answering.done():
-                    answering.result()
-            finally:
-                answering.cancel()
-                hanging_up.cancel()
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        translation = self._translation
+        if not translation.requests:
+            await self._load_or_unload(translation.terms)
+            await json_response(translation.whole([]))(scope, receive, send)
+            return
+        async with self._pool.engine_for(self._offer, translation.terms) as engine:
+            translation.load_seconds = self._seconds
+            with engine.exchange(ipc.Generate(translation.requests, translation.files, self._logs_prompts)) as exchange:
+                ending = await self._all_but_the_end(exchange, scope, send)
+        # Only now, so that a client that has its answer finds the model idle.
+        if isinstance(ending, Response):
+            await ending(scope, receive, send)
+        else:
+            await send({"type": "http.response.body", "body": ending.encode()})
 
-    async def _answer(self, exchange: Exchange, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _all_but_the_end(self, exchange: Exchange, scope: Scope, send: Send) -> Response | str:
+        """Returns the whole response, or the rest of a stream that it has begun."""
         translation = self._translation
         try:
-            prompt_lengths = (await exchange.answer(ipc.Accepted)).prompt_lengths
+            accepted = await exchange.answer(ipc.Accepted)
         except ContextOverflowError as error:
             if not (translation.is_streamed and translation.streams_an_overflow):
                 raise
-            events = translation.opening(0) + translation.failure(error)
-            await Response(events, media_type=translation.stream_type)(scope, receive, send)
-            return
+            self._note_failure(error)
+            return Response(translation.opening(0) + translation.failure(error), media_type=translation.stream_type)
+        for prompt in accepted.prompts:
+            request_log.note(scope["path"], self._offer.name, request_log.of_prompt(prompt))
+        count = len(accepted.prompt_lengths)
         if not translation.is_streamed:
-            while len(self._replies) < len(prompt_lengths):
+            while len(self._replies) < count:
                 await self._next_step(exchange)
-            await json_response(translation.whole(self._in_order()))(scope, receive, send)
-            return
-
-        async def write(text: str, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
-
+            return json_response(translation.whole(self._finish()))
         headers = [(b"content-type", translation.stream_type.encode()), (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write(translation.opening(prompt_lengths[0]))
+        text = translation.opening(accepted.prompt_lengths[0])
         try:
-            while len(self._replies) < len(prompt_lengths):
-                await write(await self._text_or_ping(exchange, len(prompt_lengths)))
-            await write(translation.closing(self._in_order()), more=False)
+            while len(self._replies) < count:
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+                text = await self._text_or_ping(exchange, count)
+            return text + translation.closing(self._finish())
         except LocalspecError as error:
-            await write(translation.failure(error), more=False)
+            self._note_failure(error)
+            return translation.failure(error)
 
     async def _text_or_ping(self, exchange: Exchange, count: int) -> str:
         if self._ping_seconds is None:
@@ -98,10 +105,7 @@ class Generation(Response):
         is_streamed = self._translation.is_streamed
         return "".join(self._translation.chunks(index, event) for index, event in events) if is_streamed else ""
 
-    def _in_order(self) -> list[Reply]:
-        return [reply for _, reply in sorted(self._replies.items())]
-
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    def _finish(self) -> list[Reply]:
+        replies = [reply for _, reply in sorted(self._replies.items())]
+        self._outcome = request_log.of_replies(replies, self._seconds)
+        return replies

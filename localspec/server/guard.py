@@ -2,7 +2,7 @@
 
 import hmac
 import ipaddress
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from urllib.parse import urlsplit
 
@@ -11,9 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from localspec.data.options import ServerOptions
+from localspec.server.options import ServerOptions
 
-_OPEN_PATHS = ("/", "/health")
 # No public DNS answers for these, so no web site can point one of them at this machine.
 _PRIVATE_SUFFIXES = (".localhost", ".local", ".internal", ".lan", ".home.arpa")
 # Desktop programs' own web views. A web page cannot claim these.
@@ -21,8 +20,16 @@ _PROGRAM_SCHEMES = ("vscode-webview", "vscode-file", "app", "tauri")
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, options: ServerOptions, refuse: Callable[[Scope, Exception], Response]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        options: ServerOptions,
+        open_paths: Collection[str],
+        refuse: Callable[[Scope, Exception], Response],
+    ) -> None:
+        """`open_paths` need no key."""
         self._app = app
+        self._open_paths = open_paths
         self._key = options.api_key
         self._refuse = refuse
         self._hosts = {"*" if name == "*" else _host_name(name) for name in (options.host, *options.allowed_hosts)}
@@ -50,7 +57,7 @@ class Guard:
             await self._refuse(scope, HTTPException(403, refusal))(scope, receive, send)
         elif scope.get("method") == "OPTIONS":
             await _preflight(headers)(scope, receive, send_to_origin)
-        elif scope["path"] not in _OPEN_PATHS and not self._has_key(headers):
+        elif scope["path"] not in self._open_paths and not self._has_key(headers):
             refusal = "The API key is missing or wrong. Send the server's --api-key as a bearer token or in x-api-key."
             error = HTTPException(401, refusal, {"WWW-Authenticate": "Bearer"})
             await self._refuse(scope, error)(scope, receive, send_to_origin)
@@ -78,7 +85,7 @@ class Guard:
 
 def _preflight(headers: Headers) -> Response:
     allowed = {
-        "access-control-allow-methods": "GET, POST",
+        "access-control-allow-methods": "GET, POST, DELETE",
         "access-control-allow-headers": headers.get("access-control-request-headers", ""),
         "access-control-allow-private-network": "true",
         "access-control-max-age": "600",

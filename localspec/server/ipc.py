@@ -1,32 +1,66 @@
 """The messages between the server and the engine process.
 
-The server first sends `Load`, which is answered by `Loaded` or `Failed`. Each later exchange has a number: `Generate`
-is answered by `Accepted` and then `Events`, and `Tokenize` by `Tokens`, or either by `Failed`. The server ends every
-exchange with `Cancel`. `Ping` may come at any time.
+The server first sends `Load`, which is answered by `Loaded` or `Failed`, and before it perhaps `Size`, answered by
+`Sized`. Each later exchange has a number: `Generate` is answered by `Accepted` and then `Events`, `Tokenize` by
+`Tokens`, `Render` by `Rendered`, and `Embed` by a `Pooled` for each batch, or any of them by `Failed`. The server ends
+every exchange with `Cancel`. `Ping` may come at any time.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeVar
 
+from localspec.data.embeddings import EmbeddingRequest, Pooled, RerankRequest
 from localspec.data.events import Event, ModelInfo
+from localspec.data.options import LoadOptions
 from localspec.data.request import Request
 from localspec.errors import LocalspecError
 
 if TYPE_CHECKING:
     from localspec.hub.pair import ModelFiles
 
+# What an engine process takes beside its model: Python, its libraries, and llama.cpp's code.
+PROCESS_BYTES = 100 * 10**6
+
+
+def with_its_process(sizes: Mapping[str, int]) -> dict[str, int]:
+    return {**sizes, "RAM": sizes.get("RAM", 0) + PROCESS_BYTES}
+
 
 @dataclass(frozen=True)
 class Load:
+    options: LoadOptions
     models: "ModelFiles"
     with_trial: bool = False  # which is slower, and can say why a load crashes
     files_changed: bool = False
 
 
 @dataclass(frozen=True)
+class Size:
+    """Asks what a load would take."""
+
+    order: Load
+    held: Mapping[str, int]  # by the other engines, which could be unloaded
+    context_size: int  # to grow to, as far as memory allows
+
+
+@dataclass(frozen=True)
 class Generate:
     requests: Sequence[Request]
+    files: Sequence[tuple[str, str]] | None = None  # names and texts, to put before a fill-in-the-middle prompt
+    logs_prompt: bool = False
+
+
+@dataclass(frozen=True)
+class Embed:
+    request: EmbeddingRequest | RerankRequest
+
+
+@dataclass(frozen=True)
+class Render:
+    """Asks for a conversation as the chat template writes it."""
+
+    request: Request
 
 
 @dataclass(frozen=True)
@@ -35,6 +69,7 @@ class Tokenize:
 
     request: Request
     as_prompt: bool = True
+    with_pieces: bool = True
 
 
 @dataclass(frozen=True)
@@ -48,19 +83,29 @@ class Ping:
 
 
 @dataclass(frozen=True)
+class Sized:
+    """Sizes are by device name, or "RAM"."""
+
+    order: Load  # with the options that it was planned for
+    need: Mapping[str, int]
+    capacity: Mapping[str, int]  # for all the engines together
+
+
+@dataclass(frozen=True)
 class Loaded:
     info: ModelInfo
-    chat_template: str
     bos_token: str
     eos_token: str
-    can_think: bool
-    can_fill_in: bool
-    defaults: Mapping[str, object]
+    chat_template: str = ""
+    can_think: bool = False
+    can_fill_in: bool = False
+    defaults: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Accepted:
     prompt_lengths: Sequence[int]
+    prompts: Sequence[str] = ()  # as the model reads them, if they are to be logged
 
 
 @dataclass(frozen=True)
@@ -70,7 +115,13 @@ class Events:
 
 @dataclass(frozen=True)
 class Tokens:
-    pieces: list[tuple[int, bytes]]
+    tokens: list[int]
+    pieces: list[bytes]
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
 
 
 @dataclass(frozen=True)
@@ -90,8 +141,9 @@ class Pong:
     activities: Mapping[str, Activity]  # all that the engine process is doing, by a description
 
 
-ToEngine = Load | Generate | Tokenize | Cancel | Ping
-FromEngine = Loaded | Accepted | Events | Tokens | Failed | Pong
+Question = Generate | Embed | Tokenize | Render
+ToEngine = Size | Load | Question | Cancel | Ping
+FromEngine = Sized | Loaded | Accepted | Events | Pooled | Tokens | Rendered | Failed | Pong
 NO_EXCHANGE = -1
 
 _Sent = TypeVar("_Sent", contravariant=True)

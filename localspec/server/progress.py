@@ -14,9 +14,11 @@ if TYPE_CHECKING:
 
 MAX_SILENCE_SECONDS = 30
 _PREPARING_SECONDS = 120
+_POOLING_SECONDS = 1800  # one long input to a large model, on a slow CPU
 # A step may take this many times what a full batch is expected to, and never has less than the minimum.
 _STEP_FACTOR = 30
 _MIN_STEP_SECONDS = 45
+_MIN_LONG_STEP_SECONDS = 600  # one that may encode an image, or move gigabytes of the disk cache
 _MIN_LOADING_SECONDS = 300
 _MIN_LOADING_BYTES_A_SECOND = 10**6  # a slow network, to an RPC worker
 
@@ -46,6 +48,9 @@ class Progress:
     def preparing(self, number: int) -> AbstractContextManager[None]:
         return self._doing(f"preparing request {number}", _PREPARING_SECONDS)
 
+    def pooling(self, batch: int) -> AbstractContextManager[None]:
+        return self._doing(f"embedding batch {batch}", _POOLING_SECONDS)
+
     def activities(self) -> dict[str, Activity]:
         activities = {name: Activity(None, patience) for name, patience in self._others.copy().items()}
         if engine := self._stepping:
@@ -53,7 +58,9 @@ class Progress:
             expected = engine.planner.target.seconds(target.batch_size, target.context_size)
             # A model that does not fit in memory is paged in anew for each step, which is slow but no hang.
             progress = self._steps, _bytes_read()
-            activities["a step"] = Activity(progress, max(_STEP_FACTOR * expected, _MIN_STEP_SECONDS))
+            is_long = engine.disk_cache or any(request.images for request in engine.scheduler.running.copy())
+            minimum = _MIN_LONG_STEP_SECONDS if is_long else _MIN_STEP_SECONDS
+            activities["a step"] = Activity(progress, max(_STEP_FACTOR * expected, minimum))
         return activities
 
     @contextmanager

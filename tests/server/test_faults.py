@@ -187,11 +187,11 @@ def test_running_out_of_files_is_said_once_and_passes(tiny):
         with ExitStack() as connections:
             for _ in range(100):
                 connections.enter_context(socket.create_connection(("127.0.0.1", urlsplit(server.url).port)))
-            assert "New connections must wait" in server.stderr.readline()
+            assert "New connections must wait" in next(line for line in server.stderr if " | " not in line)
             with pytest.raises(httpx.ReadTimeout):
                 httpx.get(f"{server.url}/health", timeout=2.5)  # long enough for two more tries
         assert ask(server) == expected
-    assert server.said.splitlines()[-1].startswith("Listening")
+    assert "New connections" not in server.said
 
 
 def overwritten(path, tmp_path, **options):

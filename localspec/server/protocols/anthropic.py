@@ -1,6 +1,6 @@
 """Anthropic's Messages API."""
 
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 import pydantic_core
@@ -11,10 +11,11 @@ from localspec.data.events import CallText, Event, Reply
 from localspec.data.messages import as_messages
 from localspec.data.request import Request, Settings
 from localspec.errors import ContextOverflowError
-from localspec.server.ipc import Tokenize
+from localspec.server.ipc import Tokenize, Tokens
+from localspec.server.offers import Offer
 from localspec.server.protocols import base
 from localspec.server.protocols.base import Json, Many, Open, Reasoning, Translation, function, given
-from localspec.server.protocols.content import refuse_media, text_of
+from localspec.server.protocols.content import ContentReader, text_of
 
 # Claude Code starts its system prompt with this, and changes it for each request, which would defeat the cache.
 _BILLING_BLOCK = "x-anthropic-billing-header"
@@ -68,9 +69,9 @@ class _Body(Open):
 
 
 class Messages(Translation):
-    def __init__(self, raw: Any, defaults: Settings, model_name: str) -> None:
+    def __init__(self, raw: Any, defaults: Settings, model_name: str, reads_images: bool = False) -> None:
         body = base.parse(_Body, raw)
-        self.requests = [_request(body, defaults)]
+        self.requests = [_request(body, defaults, reads_images)]
         self.is_streamed = bool(body.stream)
         self._identity = {"id": base.new_id("msg_"), "type": "message", "role": "assistant", "model": model_name}
         self._blocks = 0
@@ -129,8 +130,9 @@ class Messages(Translation):
         return _event("content_block_stop", index=self._blocks - 1)
 
 
-def count_tokens(raw: Any, defaults: Settings) -> tuple[Tokenize, Callable[[Sized], Json]]:
-    return Tokenize(_request(base.parse(_Body, raw), defaults)), lambda tokens: {"input_tokens": len(tokens)}
+def count_tokens(raw: Any, offer: Offer) -> tuple[Tokenize, Callable[[Tokens], Json]]:
+    request = _request(base.parse(_Body, raw), offer.settings, offer.reads_images)
+    return Tokenize(request, with_pieces=False), lambda answer: {"input_tokens": len(answer.tokens)}
 
 
 def error_body(error: Exception) -> Json:
@@ -140,7 +142,7 @@ def error_body(error: Exception) -> Json:
     return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-def _request(body: _Body, defaults: Settings) -> Request:
+def _request(body: _Body, defaults: Settings, reads_images: bool) -> Request:
     choice = body.tool_choice or _ToolChoice()
     output = body.output_config or _OutputConfig()
     own = given(
@@ -158,13 +160,14 @@ def _request(body: _Body, defaults: Settings) -> Request:
         json_schema=output.format and output.format.schema_,
     )
     own |= Reasoning(max_tokens=body.thinking.budget_tokens if body.thinking else None).settings()
-    if body.messages[-1].role == "user" and not body.tools:
-        refuse_media(_blocks(body.messages[-1].content))
     system = "\n\n".join(
         text for text in map(text_of, _blocks(body.system or [])) if not text.startswith(_BILLING_BLOCK)
     )
     turns = [{"role": "system", "content": system}] if system else []
-    messages = as_messages([*turns, *(turn for message in body.messages for turn in _turns(message))])
+    reader = ContentReader(reads_images)
+    for message in body.messages:
+        turns += _turns(message, reader, is_newest=message is body.messages[-1] and not body.tools)
+    messages = as_messages(turns)
     continues = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
     return Request(messages, defaults.updated(body.settings() | own), continues=continues)
 
@@ -173,7 +176,7 @@ def _blocks(content: str | list[Json]) -> list[Any]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _turns(message: _Message) -> Iterator[Json]:
+def _turns(message: _Message, reader: ContentReader, *, is_newest: bool) -> Iterator[Json]:
     """Each tool's result is a turn of its own."""
     blocks = _blocks(message.content)
     texts = []
@@ -182,7 +185,7 @@ def _turns(message: _Message) -> Iterator[Json]:
     for block in blocks:
         kind = block.get("type")
         if kind == "tool_result":
-            yield {"role": "tool", "content": text_of(block.get("content")), "tool_call_id": block.get("tool_use_id")}
+            yield reader.message("tool", block.get("content")) | {"tool_call_id": block.get("tool_use_id")}
         elif kind == "tool_use":
             calls.append({"id": block.get("id"), **function(block.get("name"), arguments=block.get("input"))})
         elif kind in ("thinking", "redacted_thinking"):
@@ -190,7 +193,8 @@ def _turns(message: _Message) -> Iterator[Json]:
         else:
             texts.append(block)
     if texts or calls or not blocks:
-        yield {"role": message.role, "content": text_of(texts), "tool_calls": calls, "reasoning_content": thinking}
+        turn = reader.message(message.role, texts, is_newest=is_newest)
+        yield turn | {"tool_calls": calls, "reasoning_content": thinking}
 
 
 def _block(kind: str, text: str) -> Json:

@@ -16,6 +16,8 @@ from localspec.data.declarations import options_of
 from localspec.data.events import CallText, Event, Logprob, Reply
 from localspec.data.request import BANNING_BIAS, Request, Settings
 from localspec.errors import InvalidInputError, Kind, LocalspecError
+from localspec.server.library import UnknownModelError
+from localspec.server.offers import Terms
 
 Json = dict[str, Any]
 _Item = TypeVar("_Item")
@@ -36,10 +38,13 @@ class Translation(ABC):
     requests: list[Request]
     is_streamed: bool
     stream_type = "text/event-stream"
+    files: Sequence[tuple[str, str]] | None = None  # as in `ipc.Generate`
+    terms = Terms()
+    load_seconds = 0.0  # that it waited for its model
     streams_an_overflow = False  # its clients look for one among the events, and not in the status
 
     @abstractmethod
-    def whole(self, replies: Sequence[Reply]) -> Json: ...
+    def whole(self, replies: Sequence[Reply]) -> Json | list[Json]: ...
 
     def opening(self, prompt_tokens: int) -> str:
         return ""
@@ -155,6 +160,8 @@ def json_response(body: object, status: int = 200, headers: Mapping[str, str] | 
 def status_of(error: Exception) -> int:
     if isinstance(error, HTTPException):
         return error.status_code
+    if isinstance(error, UnknownModelError):
+        return 404
     return _STATUSES.get(error.kind, 500) if isinstance(error, LocalspecError) else 500
 
 

@@ -1,4 +1,4 @@
-"""llama-server's own routes."""
+"""llama-server's own routes that write no text."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,10 +7,11 @@ from pydantic import BaseModel, StrictInt
 
 from localspec import __version__
 from localspec.data.request import Request, Settings
-from localspec.server.ipc import Loaded, Tokenize
+from localspec.server.ipc import Loaded, Render, Rendered, Tokenize, Tokens
+from localspec.server.offers import Offer
 from localspec.server.protocols.base import Json, Many, parse
+from localspec.server.protocols.openai import ChatCompletion
 
-Pieces = list[tuple[int, bytes]]
 _SHOWN_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty", "frequency_penalty")
 
 
@@ -24,38 +25,48 @@ class _Detokenize(BaseModel):
     tokens: Many[StrictInt]
 
 
-def tokenize(raw: Any, defaults: Settings) -> tuple[Tokenize, Callable[[Pieces], Json]]:
+def tokenize(raw: Any, offer: Offer) -> tuple[Tokenize, Callable[[Tokens], Json]]:
     body = parse(_Tokenize, raw)
 
-    def shape(pieces: Pieces) -> Json:
-        return {
-            "tokens": [{"id": token, "piece": _shown(piece)} if body.with_pieces else token for token, piece in pieces]
-        }
+    def shape(answer: Tokens) -> Json:
+        if not body.with_pieces:
+            return {"tokens": answer.tokens}
+        pairs = zip(answer.tokens, answer.pieces, strict=True)
+        return {"tokens": [{"id": token, "piece": _shown(piece)} for token, piece in pairs]}
 
-    return Tokenize(Request(body.content, defaults), as_prompt=body.add_special), shape
-
-
-def detokenize(raw: Any, defaults: Settings) -> tuple[Tokenize, Callable[[Pieces], Json]]:
-    question = Tokenize(Request(tuple(parse(_Detokenize, raw).tokens), defaults))
-    return question, lambda pieces: {"content": b"".join(piece for _, piece in pieces).decode(errors="replace")}
+    return Tokenize(Request(body.content, offer.settings), body.add_special, body.with_pieces), shape
 
 
-def properties(loaded: Loaded, defaults: Settings, parallel: int) -> Json:
+def detokenize(raw: Any, offer: Offer) -> tuple[Tokenize, Callable[[Tokens], Json]]:
+    question = Tokenize(Request(tuple(parse(_Detokenize, raw).tokens), offer.settings))
+    return question, lambda answer: {"content": b"".join(answer.pieces).decode(errors="replace")}
+
+
+def apply_template(raw: Any, offer: Offer) -> tuple[Render, Callable[[Rendered], Json]]:
+    request = ChatCompletion(raw, offer.settings, offer.name, offer.reads_images).requests[0]
+    return Render(request), lambda answer: {"prompt": answer.text}
+
+
+def properties(loaded: Loaded, offer: Offer) -> Json:
     info = loaded.info
-    sampling = {name: getattr(defaults, name) for name in _SHOWN_SETTINGS}
+    sampling = shown_settings(offer.settings.over(loaded.defaults))
     return {
         "default_generation_settings": {"n_ctx": info.context_size, "params": sampling},
-        "total_slots": parallel,
+        "total_slots": offer.options.parallel,
         "model_alias": info.name,
         "model_path": str(info.path),
         "chat_template": loaded.chat_template,
         "bos_token": loaded.bos_token,
         "eos_token": loaded.eos_token,
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": info.projector_path is not None, "audio": False},
         "build_info": f"localspec {__version__}",
         "draft_model": info.draft_name,
         "rounding_caveat": info.rounding_caveat,
     }
+
+
+def shown_settings(settings: Settings) -> Json:
+    return {name: getattr(settings, name) for name in _SHOWN_SETTINGS}
 
 
 def _shown(piece: bytes) -> str | list[int]:

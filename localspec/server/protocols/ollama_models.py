@@ -1,71 +1,76 @@
-"""Ollama's descriptions of the model being served."""
+"""Ollama's descriptions of models."""
 
 import hashlib
 import math
 import time
 
-from localspec.backend.header import read_header
 from localspec.data.events import ModelInfo
-from localspec.server.ipc import Loaded
-from localspec.server.protocols.base import Json
+from localspec.server.offers import Offer
+from localspec.server.pool import Running
+from localspec.server.protocols.base import Json, given
 from localspec.server.protocols.ollama import timestamp
 
 # The release of Ollama whose API this follows. Clients compare it with the oldest that they support.
 _API_VERSION = "0.12.11"
-_YEAR = 365 * 86_400
+_CENTURY = 100 * 365 * 86_400  # which Ollama's command line shows as "Forever"
 
 
-class Card:
-    def __init__(self, loaded: Loaded) -> None:
-        self._loaded = loaded
-        self._header = read_header(loaded.info.path, skim=True)
-        self.modified = loaded.info.path.stat().st_mtime
-        self._parameters = sum(math.prod(tensor.shape) for tensor in self._header.tensors.values())
+def tag(offer: Offer) -> Json:
+    size = offer.header.weight_bytes
+    # It only has to tell models apart, and hashing gigabytes would hold up the answer.
+    digest = hashlib.sha256(f"{offer.name} {size} {offer.modified}".encode(errors="replace")).hexdigest()
+    fields = {"modified_at": timestamp(offer.modified), "size": size, "digest": digest, "details": _details(offer)}
+    return {"name": offer.name, "model": offer.name, **fields}
 
-    def tag(self) -> Json:
-        name = self._loaded.info.name
-        size = self._header.weight_bytes
-        # It only has to tell models apart, and hashing gigabytes would hold up the start.
-        digest = hashlib.sha256(f"{name} {size} {self.modified}".encode(errors="replace")).hexdigest()
-        fields = {"modified_at": timestamp(self.modified), "size": size, "digest": digest, "details": self._details()}
-        return {"name": name, "model": name, **fields}
 
-    def running(self, info: ModelInfo) -> Json:
-        total = sum(info.estimated_bytes.values())
-        sizes = {"size": total, "size_vram": total - info.estimated_bytes["RAM"], "context_length": info.context_size}
-        return {**self.tag(), **sizes, "expires_at": timestamp(time.time() + _YEAR)}
+def running(model: Running) -> Json:
+    info = model.info
+    on_devices = sum(size for place, size in model.held.items() if place != "RAM")
+    # Clients work out the GPU's share from the two, and the host always keeps a little.
+    is_all_offloaded = on_devices and not info.layers.get("CPU") and not info.cpu_expert_layers
+    return {
+        **tag(model.offer),
+        "size": on_devices if is_all_offloaded else sum(model.held.values()),
+        "size_vram": on_devices,
+        "context_length": info.context_size,
+        "expires_at": timestamp(time.time() + min(model.seconds_left, _CENTURY)),
+        "draft_model": info.draft_name,
+        "open_requests": model.open_requests,
+    }
 
-    def show(self) -> Json:
-        loaded = self._loaded
-        header = self._header
-        facts = {
-            key: value
-            for key, value in header.metadata.items()
-            if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
-        }
-        facts.pop("tokenizer.chat_template", None)
-        # Clients size their prompts by this, so it is what the server has, not what the model was trained on.
-        facts[f"{header.architecture}.context_length"] = loaded.info.context_size
-        abilities = {"completion": True, "tools": True, "thinking": loaded.can_think, "insert": loaded.can_fill_in}
-        return {
-            "modelfile": "",
-            "parameters": f"num_ctx {loaded.info.context_size}",
-            "template": loaded.chat_template,
-            "details": self._details(),
-            "model_info": {**facts, "general.parameter_count": self._parameters},
-            "capabilities": [name for name, has_it in abilities.items() if has_it],
-            "modified_at": timestamp(self.modified),
-        }
 
-    def _details(self) -> Json:
-        family = self._header.architecture
-        count = self._parameters
-        return {
-            **{"parent_model": "", "format": "gguf", "family": family, "families": [family]},
-            "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M",
-            "quantization_level": self._header.quantization,
-        }
+def show(offer: Offer, info: ModelInfo | None) -> Json:
+    """`info` is there if it is running."""
+    header = offer.header
+    facts = {
+        key: value
+        for key, value in header.metadata.items()
+        if isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+    }
+    facts.pop("tokenizer.chat_template", None)
+    # Clients size their prompts by this, so it is what the server gives, not what the model was trained on.
+    context_size = info.context_size if info else offer.default_context
+    facts[f"{header.architecture}.context_length"] = context_size
+    return {
+        "modelfile": "",
+        "parameters": f"num_ctx {context_size}",
+        "template": offer.chat_template,
+        "details": _details(offer),
+        "model_info": {**facts, "general.parameter_count": offer.parameter_count},
+        "capabilities": offer.capabilities,
+        "modified_at": timestamp(offer.modified),
+        **given(system=offer.system or None),
+    }
 
 
 def version() -> Json:
     return {"version": _API_VERSION}
+
+
+def _details(offer: Offer) -> Json:
+    family = offer.header.architecture
+    return {
+        **{"parent_model": "", "format": "gguf", "family": family, "families": [family]},
+        "parameter_size": offer.parameter_size,
+        "quantization_level": offer.header.quantization,
+    }

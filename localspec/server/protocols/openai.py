@@ -12,9 +12,11 @@ from localspec.data.events import CallText, Event, ModelInfo, Reply
 from localspec.data.messages import as_messages
 from localspec.data.request import Request, Settings
 from localspec.errors import ContextOverflowError
+from localspec.server.library import UnknownModelError
+from localspec.server.offers import Offer
 from localspec.server.protocols import base
 from localspec.server.protocols.base import Json, Many, Open, Reasoning, Translation, given, server_sent
-from localspec.server.protocols.content import Content, refuse_media, text_of
+from localspec.server.protocols.content import Content, ContentReader, text_of
 
 MAX_CHOICES = 16
 _ROLES = {"developer": "system", "function": "tool"}
@@ -101,7 +103,7 @@ class Choices(Translation):
 
 
 class ChatCompletion(Choices):
-    def __init__(self, raw: Any, defaults: Settings, model_name: str) -> None:
+    def __init__(self, raw: Any, defaults: Settings, model_name: str, reads_images: bool = False) -> None:
         body = base.parse(_ChatBody, raw)
         super().__init__(body, model_name, "chatcmpl-", ("chat.completion", "chat.completion.chunk"))
         own = given(
@@ -115,9 +117,9 @@ class ChatCompletion(Choices):
         settings = defaults.updated(body.settings() | own | tool_settings(body.tools or [], body.tool_choice))
         if languages := _languages(body.messages[-1].content):
             settings = settings.updated({"chat_template_kwargs": {**settings.chat_template_kwargs, **languages}})
-        if body.messages[-1].role == "user" and not body.tools:
-            refuse_media(body.messages[-1].content)
-        messages = as_messages([_message(message) for message in body.messages])
+        reader = ContentReader(reads_images)
+        newest = None if body.tools else body.messages[-1]
+        messages = as_messages([_message(message, reader, message is newest) for message in body.messages])
         continues = bool(body.continue_final_message)
         self.requests = [Request(messages, settings, continues=continues, choice=at) for at in range(self._choices)]
         self._has_logprobs = settings.logprobs is not None
@@ -176,9 +178,17 @@ class _AllowedTools(BaseModel):
     tools: Many[Json]
 
 
-def model(info: ModelInfo, created: float) -> Json:
-    fields = {"id": info.name, "object": "model", "created": int(created), "owned_by": "localspec"}
-    return {**fields, "max_model_len": info.context_size}
+def model(offer: Offer, running: ModelInfo | None) -> Json:
+    return {
+        "id": offer.name,
+        "object": "model",
+        "created": int(offer.modified),
+        "owned_by": "localspec",
+        "max_model_len": running.context_size if running else offer.default_context,
+        "aliases": list(offer.aliases),
+        "capabilities": offer.capabilities,
+        "status": {"value": "loaded" if running else "unloaded"},
+    }
 
 
 def error_body(error: Exception) -> Json:
@@ -195,6 +205,8 @@ def error_body(error: Exception) -> Json:
 
 
 def error_code(error: Exception) -> str | None:
+    if isinstance(error, UnknownModelError):
+        return "model_not_found"
     return "context_length_exceeded" if isinstance(error, ContextOverflowError) else None
 
 
@@ -208,14 +220,13 @@ def _languages(content: Content) -> Json:
     return {key: part[key] for part in parts for key in _LANGUAGES if key in part}
 
 
-def _message(message: _Message) -> Json:
+def _message(message: _Message, reader: ContentReader, is_newest: bool) -> Json:
     calls = message.extra("tool_calls")
     if message.extra("function_call") and not calls:  # the form from before there were tools
         calls = [{"function": message.extra("function_call")}]
     return {
         **(message.model_extra or {}),
-        "role": _ROLES.get(message.role, message.role),
-        "content": text_of(message.content),
+        **reader.message(_ROLES.get(message.role, message.role), message.content, is_newest=is_newest),
         "reasoning_content": message.extra("reasoning_content") or message.extra("reasoning"),
         "tool_calls": list(map(_as_function_call, calls)) if isinstance(calls, list) else calls,
     }

@@ -23,7 +23,7 @@ class _Body(CompletionBody):
 
 
 class Completion(Choices):
-    def __init__(self, raw: Any, defaults: Settings, model_name: str) -> None:
+    def __init__(self, raw: Any, defaults: Settings, model_name: str, reads_images: bool = False) -> None:
         body = base.parse(_Body, raw)
         super().__init__(body, model_name, "cmpl-", ("text_completion", "text_completion"))
         settings = defaults.updated(body.settings() | given(logprobs=body.logprobs))

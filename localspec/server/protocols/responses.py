@@ -15,7 +15,7 @@ from localspec.data.request import Request, Settings
 from localspec.errors import InvalidInputError
 from localspec.server.protocols import base, openai
 from localspec.server.protocols.base import Json, Many, Open, Reasoning, Translation, given
-from localspec.server.protocols.content import refuse_media, text_of
+from localspec.server.protocols.content import ContentReader, text_of
 from localspec.server.protocols.responses_input import Item, Tools, found_tools, messages
 
 # By kind of item: its id's prefix, and the type of its one part.
@@ -46,13 +46,11 @@ class _Body(Open):
 class Responses(Translation):
     streams_an_overflow = True
 
-    def __init__(self, raw: Any, defaults: Settings, model_name: str) -> None:
+    def __init__(self, raw: Any, defaults: Settings, model_name: str, reads_images: bool = False) -> None:
         body = base.parse(_Body, raw)
         if body.extra("previous_response_id") or body.extra("conversation"):
             raise InvalidInputError("This server stores no responses. Send the whole history in input.")
         items = [Item(content=body.input)] if isinstance(body.input, str) else body.input
-        if items and items[-1].type == "message" and not body.tools:
-            refuse_media(items[-1].content)
         form = (body.text and body.text.format) or _Format()
         own = given(
             max_tokens=body.max_output_tokens,
@@ -62,7 +60,8 @@ class Responses(Translation):
         self._tools = Tools([*(body.tools or ()), *found_tools(items)])
         own |= openai.tool_settings(self._tools.functions, self._tools.choice(body.tool_choice))
         settings = defaults.updated(body.settings() | own | (body.reasoning or Reasoning()).settings())
-        self.requests = [Request(as_messages(messages(body.instructions, items)), settings)]
+        history = messages(body.instructions, items, ContentReader(reads_images), has_tools=bool(body.tools))
+        self.requests = [Request(as_messages(history), settings)]
         self.is_streamed = bool(body.stream)
         self._response: Json = {
             "id": base.new_id("resp_"),

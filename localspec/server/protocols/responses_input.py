@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from localspec.errors import InvalidInputError
 from localspec.server.protocols.base import Json, Open, function
-from localspec.server.protocols.content import text_of
+from localspec.server.protocols.content import ContentReader, text_of
 
 _DEFAULT_NAMESPACE = "functions"
 _ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -89,7 +89,7 @@ def found_tools(items: Sequence[Item]) -> list[Any]:
     return [tool for tools in brought if isinstance(tools, list) for tool in tools]
 
 
-def messages(instructions: str | None, items: Sequence[Item]) -> list[Json]:
+def messages(instructions: str | None, items: Sequence[Item], reader: ContentReader, *, has_tools: bool) -> list[Json]:
     """All instructions become one leading system message, and an assistant's items in a row become one turn."""
     system = [instructions]
     turns: list[Json] = []
@@ -99,21 +99,22 @@ def messages(instructions: str | None, items: Sequence[Item]) -> list[Json]:
         if item.type == "message" and item.role in ("system", "developer"):
             system.append(text_of(item.content))
         elif item.type == "message" and item.role != "assistant":
-            turns.append({"role": item.role, "content": [text_of(item.content)]})
+            turns.append(reader.message(item.role, item.content, is_newest=item is items[-1] and not has_tools))
         elif item.type.endswith("_output"):
-            turns.append({"role": "tool", "content": [_output(item)], "tool_call_id": item.extra("call_id")})
+            turns.append(_result(item, reader))
         elif item.type in ("message", "reasoning", "function_call") or item.extra("call_id"):
             if not turns or turns[-1]["role"] != "assistant":
                 turns.append({"role": "assistant", "content": [], "tool_calls": []})
             _add_to_turn(turns[-1], item)
-    turns = [turn | {"content": "".join(turn["content"])} for turn in turns]
+    turns = [turn | {"content": "".join(turn["content"])} if turn["role"] == "assistant" else turn for turn in turns]
     joined = "\n\n".join(filter(None, system))
     return [{"role": "system", "content": joined}, *turns] if joined else turns
 
 
-def _output(item: Item) -> str:
+def _result(item: Item, reader: ContentReader) -> Json:
     names = [str(tool.get("name")) for tool, _ in _flattened(found_tools([item]))]
-    return text_of(item.extra("output")) or ", ".join(names)
+    turn = reader.message("tool", item.extra("output"))
+    return turn | {"content": turn["content"] or ", ".join(names), "tool_call_id": item.extra("call_id")}
 
 
 def _add_to_turn(turn: Json, item: Item) -> None:
