@@ -9,7 +9,7 @@ from localspec.data.options import PathOrName
 from localspec.errors import ModelError
 from localspec.hub import catalog, reference
 from localspec.hub.client import RefusedError
-from localspec.hub.discover import Found, Scan, folded
+from localspec.hub.discover import STORE, Found, Scan, folded
 from localspec.hub.pull import pull, pull_reference
 from localspec.system import files
 
@@ -30,7 +30,7 @@ def resolve(
         return path
     scan = scan or Scan()
     models = scan.models()
-    if found := find(typed, models):
+    if (found := find(typed, models)) and not _is_unfinished(found, typed):
         return found.path
     scan.note_download()
     if entry := catalog_entry(typed):
@@ -51,7 +51,7 @@ def resolve(
 def resolve_name(typed: str, scan: Scan) -> Path:
     """As `resolve` with all that comes with the model, for a name from the network: it is never taken as a path."""
     models = scan.models()
-    if found := find(typed, models):
+    if (found := find(typed, models)) and not _is_unfinished(found, typed):
         return found.path
     scan.note_download()
     if entry := catalog_entry(typed):
@@ -62,6 +62,11 @@ def resolve_name(typed: str, scan: Scan) -> Path:
         f"No model is named '{typed[:_MAX_COMPARED_LENGTH]}'. {suggestion(typed, models)}Give org/repo[:QUANT] of a "
         "Hugging Face repository, or a name from `localspec list --catalog`."
     )
+
+
+def _is_unfinished(model: Found, typed: str) -> bool:
+    """A download that was killed while it moved a split model's parts has left them without the first."""
+    return model.origin == STORE and not os.path.lexists(model.path) and reference.parse(typed) is not None
 
 
 def catalog_entry(typed: str) -> catalog.Entry | None:

@@ -83,6 +83,14 @@ def test_a_pinned_file_that_is_stored_as_mains_is_not_fetched_again(hub, tiny):
     assert resolve("org/Repo") == stored
 
 
+def test_a_split_model_that_lacks_its_first_part_is_finished(hub, tmp_path):
+    write_model(tmp_path / "split/m-Q6_K.gguf", parts=10)
+    parts = sorted((tmp_path / "split").iterdir())
+    hub.files |= {f"org/Split/{part.name}": part.read_bytes() for part in parts}
+    put(parts[-1], catalog.repository_store() / "org/Split" / parts[-1].name)
+    assert resolve("org/Split").read_bytes() == parts[0].read_bytes()
+
+
 def test_a_path_is_no_name(hub, tiny):
     with pytest.raises(ModelError, match="No model is named"):
         pull_by_name(str(tiny), print)
