@@ -6,9 +6,9 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.markdown import Markdown
 from rich.segment import Segment, Segments
-from rich.spinner import Spinner
+from rich.style import Style
 
-from localspec.data.events import Event
+from localspec.data.events import Source
 from localspec.system.terminal import printable
 
 # Later text can still change the last few lines, so those are redrawn. The rest is printed for good.
@@ -19,16 +19,17 @@ _DRAWING_SHARE = 0.03
 
 
 class MarkdownStream:
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, *, is_dim: bool = False) -> None:
         self._console = console
+        self._style = Style(dim=True) if is_dim else None
         self._text = ""  # of the blocks that are not yet wholly printed
         self._printed_lines = 0  # of those blocks
         self._next_draw = 0.0
-        self._live = Live(Spinner("dots", "", style="dim"), console=console, transient=True, refresh_per_second=4)
-        self._live.start(refresh=True)
+        self._live = Live(console=console, transient=True, auto_refresh=False, redirect_stdout=False)
+        self._live.start()
 
-    def write(self, event: Event) -> None:
-        self._text += printable(event.text)
+    def write(self, text: str, source: Source = "target") -> None:
+        self._text += printable(text)
         start = time.perf_counter()
         if start >= self._next_draw:
             self._draw(min(_LIVE_LINES, self._console.height - 1))
@@ -42,7 +43,7 @@ class MarkdownStream:
         markdown = _markdown(self._text)
         # The last block may still turn out to be part of the one before it, so both stay.
         starts = [token.map[0] for token in markdown.parsed if token.level == 0 and token.map]
-        lines = self._console.render_lines(markdown, pad=False) if self._text else []
+        lines = self._console.render_lines(markdown, style=self._style, pad=False) if self._text else []
         settled = max(len(lines) - live_lines, self._printed_lines)
         self._live.update(_joined(lines[settled:], end=False), refresh=True)
         if settled > self._printed_lines:
