@@ -45,7 +45,10 @@ def unless_it_fails(options: LoadOptions) -> Iterator[None]:
     except ModelError as error:
         if options.draft != "auto":
             raise
-        log.warning("The draft is left out. %s", error)
+        log.warning(
+            "The draft is left out, which costs only speed. %s --draft none skips it; `localspec pair` lists others.",
+            error,
+        )
 
 
 def passes_its_trial(head: HeadSpec, options: LoadOptions) -> bool:

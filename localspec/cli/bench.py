@@ -27,7 +27,7 @@ _MAX_SECONDS = 86_400
     help="About how long to run; 120 by default. Every kind of work is run at least once.",
 )
 @click.option("--url", metavar="URL", help="Run the temperature sweep on this OpenAI-compatible server's MODEL.")
-@click.option("--api-key", metavar="K", help="For --url.")
+@click.option("--api-key", metavar="K", help="The key of the server at --url.")
 @measuring_options
 @model_options
 def bench(
@@ -46,7 +46,7 @@ def bench(
     """
     options, settings = split_options(values)
     if url is not None and sweep != "temperature":
-        raise click.UsageError("--url goes with --sweep temperature.")
+        raise click.UsageError("Only the temperature sweep can run on a server. Add --sweep temperature.")
 
     from localspec.measure import bench, sweep_accept, sweep_server, sweep_temperature
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import shutil
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING
 import click
 
 from localspec.cli.model_options import Command, announce, describe, file_option
-from localspec.cli.table import print_table
+from localspec.cli.table import print_paragraph, print_table
 from localspec.data.events import ModelInfo
 from localspec.data.options import LoadOptions
 from localspec.data.request import Settings
@@ -23,7 +22,6 @@ from localspec.measure import html
 from localspec.measure.prompts import Prompt, built_in, read_prompts
 from localspec.measure.report import Report
 from localspec.system import files
-from localspec.system.terminal import printable
 
 if TYPE_CHECKING:
     from localspec.engine.engine import Engine
@@ -88,11 +86,11 @@ def give_out(report: Report, subject: str, as_json: bool, path: Path | None) -> 
             click.echo(f"\n{table.title}\n")
             print_table(table.headings, table.rows)
             if table.note:
-                click.echo(click.wrap_text(table.note, min(shutil.get_terminal_size((100, 0)).columns, 100)))
+                print_paragraph(table.note, is_apart=False)
         if report.verdict:
-            click.echo(f"\n{printable(report.verdict)}")
+            print_paragraph(report.verdict)
     if path:
         page = html.as_html(report, subject)
         with files.replacing(path) as partial:
             partial.write_text(page, "utf-8", "replace")
-        log.info("Wrote %s", path)
+        log.info("Wrote %s. Open it in a browser.", path)

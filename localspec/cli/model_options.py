@@ -1,5 +1,8 @@
 """The options of every command that loads a model."""
 
+import os
+import shlex
+import subprocess
 from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
@@ -11,7 +14,7 @@ from localspec.cli.completion import file_names, model_names
 from localspec.cli.variables import as_given, is_given
 from localspec.data.declarations import Kind, Option, options_of
 from localspec.data.events import ModelInfo
-from localspec.data.options import LoadOptions
+from localspec.data.options import LoadOptions, PathOrName
 from localspec.data.request import Settings
 from localspec.errors import InvalidInputError, InvalidOptionError
 from localspec.system.terminal import printable
@@ -94,6 +97,12 @@ def split_options(values: dict[str, Any]) -> tuple[LoadOptions, Settings]:
         raise click.UsageError(message) from error
 
 
+def command_line(*words: PathOrName | None) -> str:
+    """To be pasted into a shell."""
+    given = ["localspec", *(os.fspath(word) for word in words if word is not None)]
+    return subprocess.list2cmdline(given) if os.name == "nt" else shlex.join(given)
+
+
 def announce(info: ModelInfo, settings: Settings) -> None:
     click.secho(printable(describe(info, settings)), dim=True, err=True)
 
@@ -120,4 +129,7 @@ def describe(info: ModelInfo, settings: Settings) -> str:
         promise = f"{info.rounding_caveat}, so batch rounding can change the wording"
     else:
         promise = f"same {'text' if settings.accept == 'exact' else 'distribution'} as plain decoding"
-    return f"{info.name} | {drafting} | {hardware} | context {info.context_size:,} | {promise}"
+    additions = [f"LoRA {path.stem}{f' at {scale:g}' * (scale != 1)}" for path, scale in info.loras]
+    additions += [f"images by {info.projector_path.stem}"] if info.projector_path else []
+    model = f"{info.name} ({', '.join(additions)})" if additions else info.name
+    return f"{model} | {drafting} | {hardware} | context {info.context_size:,} | {promise}"

@@ -10,12 +10,7 @@ from localspec.engine.engine import Engine
 from localspec.errors import InvalidInputError
 from localspec.hub.pair import USEFUL_SPEED_UP
 from localspec.measure.prompts import built_in
-from localspec.measure.runs import (
-    run_cold,
-    speed_of,
-    without_lookup,
-    without_the_draft_model,
-)
+from localspec.measure.runs import ratio, run_cold, speed_of, without_lookup, without_the_draft_model
 
 
 @dataclass(frozen=True)
@@ -49,9 +44,9 @@ def measure_pair(engine: Engine, settings: Settings) -> PairResult:
         )
     over_lookup = speeds["draft"] / speeds["lookup"]
     return PairResult(
-        sum(timings.accepted for timings in drafted) / max(sum(timings.drafted for timings in drafted), 1),
-        speeds,
-        speeds["draft"] / speeds["plain"],
-        over_lookup,
-        over_lookup >= USEFUL_SPEED_UP,
+        acceptance=ratio(sum(each.accepted for each in drafted), sum(each.drafted for each in drafted)) or 0.0,
+        tokens_per_second=speeds,
+        speed_up=speeds["draft"] / speeds["plain"],
+        speed_up_over_lookup=over_lookup,
+        is_useful=over_lookup >= USEFUL_SPEED_UP,
     )

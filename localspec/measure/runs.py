@@ -61,7 +61,8 @@ def with_fixed_drafts(settings: Settings) -> Settings:
 def turns(seconds: float, min_turns: int, set_ups: Sequence[Item]) -> Iterator[tuple[int, Item]]:
     """Every set-up in each turn, in an order that moves on, for as many whole turns as fit in about that time."""
     start = time.perf_counter()
-    with tqdm(total=seconds, desc="Measuring", bar_format="{l_bar}{bar}| {elapsed}", disable=None, leave=False) as bar:
+    form = "Measuring: {percentage:3.0f}%|{bar}| {n:.0f} of about {total:.0f} s (--seconds)"
+    with tqdm(total=max(seconds, 1), bar_format=form, disable=None, leave=False) as bar:
         for turn in itertools.count():
             for at in range(len(set_ups)):
                 yield turn, set_ups[(turn + at) % len(set_ups)]

@@ -63,7 +63,22 @@ def sweep(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds
     stretch = -(-length // _STRETCHES)
     rows = [{"rule": rule, **_result(cell, cells["exact"], stretch)} for rule, cell in cells.items()]
     data = {"replies": len(cells["exact"].replies), "stretch_tokens": stretch, "rows": rows}
-    return Report("Lossy rules", data, _tables(data), _plots(data))
+    return Report("Lossy rules", data, _tables(data), _plots(data), _verdict(data))
+
+
+def _verdict(data: dict[str, Any]) -> str:
+    """It names a rule only if the whole interval of its speed lies above exact's."""
+    exact, *others = data["rows"]
+    faster = [row for row in others if (row["speed_over_exact"]["low"] or 0) > 1]
+    if not faster:
+        return "No rule was clearly faster than exact, the default, so keep that. More --seconds tell smaller gains."
+    best = max(faster, key=lambda row: row["speed_over_exact"]["value"])
+    return (
+        f"The fastest rule was {best['rule']}, at {best['speed_over_exact']['value']:.2f}x the speed of exact. "
+        f"{best['relaxed_share']:.0%} of its tokens were not the model's choice, and it got "
+        f"{best['accuracy']['value']:.0%} of the sums right, against {exact['accuracy']['value']:.0%}. Keep exact, the "
+        "default, unless you can accept that; --accept RULE chooses another."
+    )
 
 
 def _result(cell: _Cell, exact: _Cell, stretch: int) -> dict[str, Any]:
@@ -114,15 +129,17 @@ def _tables(data: dict[str, Any]) -> list[Table]:
         for row in rows
     ]
     note = (
-        f"From {data['replies']} replies and as many sums for each rule, with 95% intervals. Log-probability is the "
-        f"target's, for each token. Repetition is the share of {_REPEAT_LENGTH}-token runs that came before."
+        "Every rule but exact also keeps drafted tokens that the model did not choose; Relaxed is their share. "
+        "Log-probability is how likely the model finds each token of the text: lower is worse. Repetition is the share "
+        f"of {_REPEAT_LENGTH}-token runs that came before. From {data['replies']} replies and as many sums for each "
+        "rule, with 95% intervals."
     )
     drift = [[row["rule"], *(with_interval(change, "+.2f") for change in row["drift"])] for row in rows[1:]]
     stretches = [f"Tokens {at * stretch + 1} to {(at + 1) * stretch}" for at in range(_STRETCHES)]
     return [
         Table(
             "Speed and quality",
-            ["Rule", "Over exact", "Relaxed", "Log-probability", "Repetition", "Sums right"],
+            ["Rule", "Speed over exact", "Relaxed", "Log-probability", "Repetition", "Sums right"],
             quality,
             note,
         ),
@@ -130,7 +147,7 @@ def _tables(data: dict[str, Any]) -> list[Table]:
             "Log-probability less exact decoding's",
             ["Rule", *stretches],
             drift,
-            "If errors cascade, it falls to the right.",
+            "Below 0 the text is less likely than exact's. If one error led to more, it would fall from left to right.",
         ),
     ]
 

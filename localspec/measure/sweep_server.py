@@ -70,7 +70,10 @@ def sweep(server: Server, settings: Settings, prompts: Sequence[Prompt], seconds
         ]
         for row in rows
     ]
-    note = "A server tells only how many of all its draft tokens it accepted, if that. This is less than alpha."
+    note = (
+        "Speeds are by this machine's clock; more --seconds narrow their intervals. Drafts accepted is the server's "
+        "own count, or - if it gives none. Tokens after a rejected one count as rejected, which a local sweep's do not."
+    )
     table = Table("Speed by temperature", ["Sampling", "Temp.", "Tokens/s (95%)", "Drafts accepted"], cells_text, note)
     series = [
         Series(
@@ -93,7 +96,7 @@ def _timed(server: Server, prompt: Prompt, settings: Settings, turn: int) -> tup
     try:
         for chunk in _chunks(server, body | {"lookup_history": False, "cache_prompt": False}):
             if error := chunk.get("error"):
-                raise LocalspecError(f"The server failed: {str(error)[:300]}")
+                raise LocalspecError(f"The server failed: {str(error)[:300]}. See its log.")
             tokens = int((chunk.get("usage") or {}).get("completion_tokens") or tokens)
             counts |= {
                 key: int(n) for key, n in (chunk.get("timings") or {}).items() if key in ("draft_n", "draft_n_accepted")
@@ -102,12 +105,12 @@ def _timed(server: Server, prompt: Prompt, settings: Settings, turn: int) -> tup
             if any(delta.get(key) for key in ("content", "reasoning_content", "reasoning")):
                 arrivals.append(time.perf_counter())
     except urllib.error.HTTPError as error:
-        raise LocalspecError(
-            f"{server.endpoint} answered {error.code}: {error.read(300).decode(errors='replace')}"
-        ) from error
+        said = error.read(300).decode(errors="replace").strip()
+        way_out = "Give its key with --api-key." if error.code in (401, 403) else "Check --url, and the MODEL's name."
+        raise LocalspecError(f"{server.endpoint} answered {error.code}: {said}\n{way_out}") from error
     except (OSError, http.client.HTTPException) as error:
         raise LocalspecError(
-            f"Cannot reach {server.endpoint}: {getattr(error, 'reason', error)}. Check --url."
+            f"Cannot reach {server.endpoint}: {getattr(error, 'reason', error)}. Start the server, or check --url."
         ) from error
     except LocalspecError:
         raise

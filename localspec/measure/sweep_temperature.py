@@ -66,7 +66,8 @@ def sweep(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds
     length = settings.draft_tokens
     if not has_a_draft_model(engine) or not isinstance(length, int) or not 0 < length < engine.target.batch_size - 1:
         raise InvalidInputError(
-            "This sweep measures a draft model. Name one with --draft, and leave --draft-tokens above 0."
+            "This sweep measures a draft model. Name one with --draft (`localspec pair MODEL` lists those that suit), "
+            "and leave --draft-tokens above 0."
         )
     verifying = batch_seconds(engine.target, [1, length + 1])
     engine = without_lookup(engine)
@@ -95,7 +96,16 @@ def sweep(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds
         if its_rule == rule
     ]
     data = {"draft_tokens": length, "round_cost": round_cost, "rows": rows}
-    return Report("Temperature", data, [_table(data)], _plots(rows))
+    return Report("Temperature", data, [_table(data)], _plots(rows), _verdict(rows))
+
+
+def _verdict(rows: list[dict[str, Any]]) -> str:
+    coldest, *_, hottest = (number(row["alpha"]["value"], ".0%") for row in rows[: len(TEMPERATURES)])
+    return (
+        f"Under {rows[0]['rule']}, with top-k and top-p as set, the model accepted {coldest} of the draft's tokens at "
+        f"temperature {TEMPERATURES[0]} and {hottest} at {TEMPERATURES[-1]}. This sweep forces every draft's length; "
+        "`localspec bench` without --sweep gives the speed that you get in use."
+    )
 
 
 def _result(cell: _Cell, plain: _Cell, length: int, round_cost: float) -> dict[str, Any]:
@@ -124,8 +134,10 @@ def _table(data: dict[str, Any]) -> Table:
     ]
     headings = ["Rule", "Sampling", "Temp.", "Tested", "Alpha (95%)", "Sum min(p, q)", "Predicted", "Measured"]
     note = (
-        f"The draft model alone drafts {data['draft_tokens']} tokens a step, which then costs "
-        f"{data['round_cost']:.2f} plain tokens. Under rejection, alpha and the sum should agree."
+        "Alpha is the share of the tested draft tokens that the model accepted. The sum is how far the two models' "
+        "probabilities overlap, which alpha should equal under the rejection rule. Predicted and Measured are "
+        f"speed-ups over plain decoding. The draft model alone drafts {data['draft_tokens']} tokens a step, which then "
+        f"takes as long as {data['round_cost']:.2f} plain tokens."
     )
     return Table("Acceptance and speed-up by temperature", headings, rows, note)
 
