@@ -25,6 +25,7 @@ def doctor(as_json: bool, **values: Any) -> None:
 
     from localspec.backend import devices, fit
     from localspec.backend.placement import runnable_instruction_sets
+    from localspec.backend.unused_gpu import unused_gpu
 
     found = fit.offered_devices(options)
     free_ram = devices.free_ram()[0]
@@ -42,7 +43,7 @@ def doctor(as_json: bool, **values: Any) -> None:
         "threads": info.threads,
         "gpu": info.gpu,
         "devices": [{"name": at.name, "description": at.description, "free_bytes": at.free_bytes} for at in found],
-        "unused_gpu": devices.unused_gpu(),
+        "unused_gpu": unused_gpu(),
         "free_ram_bytes": free_ram,
         "estimated_bytes": info.estimated_bytes,
         "context_size": info.context_size,
@@ -139,7 +140,8 @@ def _on_the_text(report: Findings, options: LoadOptions) -> str:
 
 def _on_the_speed(report: Findings, options: LoadOptions) -> str:
     if report["draft"]:
-        return f"To measure what drafting gains on this machine, run this with the same options:\n  {command_line('bench', options.model)}"
+        bench = command_line("bench", options.model)
+        return f"To measure what drafting gains on this machine, run this with the same options:\n  {bench}"
     source = "tokens are drafted only from text seen before" if options.lookup else "nothing is drafted"
     if options.draft == "none":
         return f"With --draft none, {source}. Leave it out to use any small model that suits this one."

@@ -3,9 +3,8 @@ import io
 import pytest
 from rich.console import Console
 
-from localspec import Event
-from localspec.cli import markdown_stream
-from localspec.cli.markdown_stream import MarkdownStream
+from localspec.cli.chat import markdown_stream
+from localspec.cli.chat.markdown_stream import MarkdownStream
 
 REPLY = """# Title
 
@@ -39,7 +38,7 @@ def printed(pieces, monkeypatch):
     screen = io.StringIO()
     stream = MarkdownStream(Console(file=screen, width=40, height=20, force_terminal=False))
     for piece in pieces:
-        stream.write(Event(text=piece))
+        stream.write(piece)
     stream.close()
     return [line.rstrip() for line in screen.getvalue().strip("\n").splitlines()]
 

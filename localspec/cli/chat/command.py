@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from localspec.cli.chat.attachments import Attachment, read_attachment
+from localspec.cli.chat.choice import Choice
 from localspec.cli.chat.display import Shown, View, show_reply
 from localspec.cli.chat.keeping import KeptFile, is_a_chats_name
 from localspec.cli.chat.model import is_on_disk
@@ -130,9 +131,10 @@ def chat(
         hide_thinking=hide_thinking,
         statistics="verbose" if verbose else "brief",
     )
+    choice = Choice(options, settings, frozenset(filter(is_given, values)))
 
-    with closing(Session(options, settings, conversation, view, kept)) as session:
-        session.load(options)
+    with closing(Session(choice, conversation, view, kept)) as session:
+        session.load(choice)
         session.check_readable(attachments)
         session.attachments += attachments
         if piped is None:

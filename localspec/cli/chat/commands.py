@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+import click
+
 from localspec.cli.chat import setting
 from localspec.cli.chat.attachments import typed_path, typed_paths
 from localspec.cli.chat.display import Shown, note
@@ -132,7 +134,7 @@ def _model(session: Session, name: str) -> None:
 
 
 def _list(_session: Session, _: str) -> None:
-    list_models.main([], standalone_mode=False)
+    click.get_current_context().invoke(list_models)
 
 
 def _save(session: Session, name: str) -> None:
@@ -175,7 +177,10 @@ def _help(_session: Session, topic: str) -> None:
     if topic in ("keys", "shortcuts"):
         say(_KEYS)
     elif topic == "set":
-        rows = {f"/set {name} {option.metavar or 'VALUE'}": option.help for name, option in setting.OPTIONS.items()}
+        rows = {
+            f"/set {name} {option.metavar or '|'.join(option.kind.choices or ('on', 'off'))}": option.help
+            for name, option in setting.OPTIONS.items()
+        }
         rows |= {"/set system TEXT": "The same as /system.", "/set format json|none": "Make each answer a JSON object."}
         rows |= {f"/set {name}": said for name, (_, said) in setting.SWITCHES.items()}
         say(f'{_columns(rows)}\nThe value "default" takes a change back.')

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
@@ -10,8 +11,10 @@ from prompt_toolkit.document import Document
 from localspec.cli.chat import setting
 from localspec.cli.chat.commands import BY_NAME, COMMANDS
 from localspec.cli.chat.showing import TOPICS
+from localspec.errors import LocalspecError
 from localspec.hub import catalog
 from localspec.hub.discover import discover
+from localspec.hub.model_settings import read_sections
 
 _THINKING = ("on", "off", "default", "hide", "show", *setting.EFFORTS)
 _SET_ONLY = ("system", "format", "noformat", "nothink", "parameter")
@@ -77,6 +80,8 @@ def _values(name: str) -> Iterable[str]:
 
 def _models() -> dict[str, str]:
     on_disk = {model.name: "on this machine" for model in discover()}
+    with suppress(LocalspecError):  # /model names the mistake
+        on_disk |= {alias: section.model for section in read_sections() for alias in section.aliases}
     return on_disk | {entry.name: "to download" for entry in catalog.entries() if entry.name not in on_disk}
 
 

@@ -1,7 +1,9 @@
 """Shows a reply as it is written: the answer on stdout, and everything else on stderr."""
 
 import itertools
+import shutil
 import sys
+import textwrap
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
@@ -94,8 +96,12 @@ def show_reply(events: Generator[Event, None, None], view: View, context_size: i
     return shown
 
 
-def note(text: str) -> None:
-    click.secho(printable(text), dim=True, err=True)
+def note(text: str, *, dim: bool = True) -> None:
+    lines = printable(text).split("\n")
+    if sys.stderr.isatty():
+        width = shutil.get_terminal_size().columns
+        lines = [textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False) for line in lines]
+    click.secho("\n".join(lines), dim=dim or None, err=True)
 
 
 def _show_run(events: Iterable[Event], is_thinking: bool, view: View) -> None:

@@ -5,21 +5,12 @@ from collections.abc import Generator, Mapping
 from typing import Any
 
 from localspec.api.model import Model
-from localspec.data.events import Event, Task
+from localspec.data.events import Event
 from localspec.data.messages import Message, as_messages
 from localspec.data.options import LoadOptions
 from localspec.data.request import Request, Settings
 from localspec.errors import ModelError
 from localspec.system import files
-
-
-def check_can_chat(name: str, task: Task) -> None:
-    if task != "generate":
-        kind = "an embedding" if task == "embed" else "a reranking"
-        raise ModelError(
-            f"{name} is {kind} model, which writes no text. Use it through `localspec serve` or from Python, and chat "
-            "with another from `localspec list`."
-        )
 
 
 def is_on_disk(name: str) -> bool:
@@ -30,9 +21,17 @@ def is_on_disk(name: str) -> bool:
 
 
 class ChatModel(Model):
-    def __init__(self, options: LoadOptions, defaults: Settings) -> None:
+    def __init__(self, options: LoadOptions, defaults: Settings, system: str) -> None:
+        """`system` is for a conversation that has no system message."""
         super().__init__(options, defaults)
-        check_can_chat(self.info.name, self.info.task)
+        if self.info.task != "generate":
+            self.close()
+            raise ModelError(
+                f"{self.info.name} is {'an embedding' if self.info.task == 'embed' else 'a reranking'} model, which "
+                "writes no text. Use it with `localspec serve`, and chat with another from `localspec list`."
+            )
+        self.options = options
+        self.system = system
         self._as_loaded = self._defaults
         self.reads_images = self.info.projector_path is not None
         with self._shared.in_use() as engine:
@@ -49,11 +48,13 @@ class ChatModel(Model):
         self._defaults = self._as_loaded.updated(options)
 
     def prompt_tokens(self, messages: list[Message]) -> int:
-        return self.count_tokens(self._readable(messages))
+        return self.count_tokens(self._as_sent(messages))
 
     def reply_to(self, messages: list[Message], *, continues: bool) -> Generator[Event, None, None]:
-        return self._shared.stream(Request(as_messages(self._readable(messages)), self._defaults, continues=continues))
+        return self._shared.stream(Request(as_messages(self._as_sent(messages)), self._defaults, continues=continues))
 
-    def _readable(self, messages: list[Message]) -> list[Message]:
-        """An earlier model of the conversation may have read images."""
+    def _as_sent(self, messages: list[Message]) -> list[Message]:
+        if self.system and not any(message["role"] == "system" for message in messages[:1]):
+            messages = [Message(role="system", content=self.system), *messages]
+        # An earlier model of the conversation may have read images.
         return messages if self.reads_images else [{**message, "images": ()} for message in messages]

@@ -8,7 +8,7 @@ from localspec.cli.chat.display import note
 from localspec.cli.chat.editor import line_editor, without_echo
 from localspec.cli.chat.session import Session
 from localspec.cli.chat.setting import unquoted
-from localspec.cli.chat.showing import recall, say
+from localspec.cli.chat.showing import recall
 from localspec.errors import ContextOverflowError, InvalidInputError, LocalspecError
 
 # A path such as /etc/hosts is not a command.
@@ -29,7 +29,7 @@ def run(session: Session) -> None:
         except EOFError:
             return
         except LocalspecError as error:
-            say(f"Error: {error}")
+            note(f"Error: {error}", dim=False)
             if isinstance(error, ContextOverflowError):
                 note("Nothing was sent, and nothing stays attached. /set ctx_size N raises it without leaving.")
 

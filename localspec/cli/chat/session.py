@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from localspec.cli.chat.attachments import Attachment, is_an_image, named_files, question_of, read_attachment
+from localspec.cli.chat.choice import Choice
 from localspec.cli.chat.display import Shown, View, note, show_reply
 from localspec.cli.chat.keeping import KeptFile
-from localspec.cli.chat.model import ChatModel, check_can_chat
+from localspec.cli.chat.model import ChatModel
 from localspec.cli.conversation import Conversation
 from localspec.cli.model_options import announce
 from localspec.data.events import Event
 from localspec.data.messages import Message
 from localspec.data.options import LoadOptions
-from localspec.data.request import Settings
 from localspec.errors import InvalidInputError
 from localspec.system import files
 
@@ -24,31 +24,27 @@ Show = Callable[[Generator[Event, None, None], View, int], Shown]
 
 
 class Session:
-    def __init__(
-        self, options: LoadOptions, settings: Settings, conversation: Conversation, view: View, kept: KeptFile | None
-    ) -> None:
-        self.options = options
+    def __init__(self, choice: Choice, conversation: Conversation, view: View, kept: KeptFile | None) -> None:
+        self.choice = choice
         self.conversation = conversation
         self.view = view
         self.kept = kept
         self.attachments: list[Attachment] = []  # for the next message
-        self._settings = settings
         self._model: ChatModel | None = None
 
     @property
     def model(self) -> ChatModel:
         """Loaded on first use, and again after a switch that failed."""
-        return self._model or self.load(self.options)
+        return self._model or self.load(self.choice)
 
-    def load(self, options: LoadOptions, settings: Settings | None = None) -> ChatModel:
+    def load(self, choice: Choice) -> ChatModel:
         """The earlier model goes first, since both may not fit in memory."""
+        configured = choice.configured()
         self.close()
-        settings = settings or self._settings
-        model = ChatModel(options, settings)
+        model = ChatModel(*configured)
         model.set_options(self.conversation.options)
         self._model = model
-        self._settings = settings
-        self.options = options
+        self.choice = choice
         announce(model.info, model.settings)
         self.take_up(self.conversation)
         return model
@@ -58,19 +54,20 @@ class Session:
         from localspec.backend.header import read_header
         from localspec.hub.names import resolve
 
-        # So that a slip of the finger does not cost the loaded model.
-        check_can_chat(name, read_header(resolve(name, with_head=self.options.draft != "none"), skim=True).task)
-        draft = "none" if self.options.draft == "none" else "auto"
-        mmproj = "none" if self.options.mmproj == "none" else "auto"
-        options = replace(self.options, model=name, draft=draft, mmproj=mmproj, lora=(), chat_template=None)
-        self.load(options, replace(self._settings, logit_bias={}))
+        named = [each for each in ("draft", "mmproj") if getattr(self.choice.options, each) != "none"]
+        choice = self.choice.without("lora", "chat_template", *named).with_option("model", name)
+        choice = choice._replace(settings=replace(choice.settings, logit_bias={}))
+        options = choice.configured().options
+        # Before the loaded model goes, so that a slip of the finger does not cost it.
+        read_header(resolve(options.model, with_head=options.draft == "auto"), skim=True)
+        self.load(choice)
 
     def take_up(self, conversation: Conversation) -> None:
         model = self.model
         model.set_options(conversation.options)
         self.conversation = conversation
         conversation.dropped = 0
-        conversation.model = _lasting_name(self.options)
+        conversation.model = _lasting_name(model.options)
         if not model.reads_images and any("images" in turn for turn in conversation.turns):
             note(f"{model.info.name} does not read images, so it sees only the text of this conversation.")
 

@@ -95,12 +95,13 @@ def system_command(session: Session, text: str) -> None:
     from localspec.hub.discover import Scan
     from localspec.hub.modelfile import modelfile_of
 
+    model = session.model
     conversation = session.conversation
     if text := unquoted(text):
         conversation.system = None if text.lower() == "none" else text
     if conversation.system:
         note(f"System message: {conversation.system}")
-    elif own := modelfile_of(session.options.model, session.model.info.path, Scan()).system:
+    elif own := model.system or modelfile_of(model.options.model, model.info.path, Scan()).system:
         note(f"The model's own system message: {own}")
     else:
         note("There is no system message.")
@@ -122,7 +123,8 @@ def _set(session: Session, option: Option, text: str) -> None:
     name = option.name
     is_default = text.lower() == "default"
     if name in LOADING_OPTIONS:
-        session.load(replace(session.options, **{name: option.default if is_default else _parsed(option, text)}))
+        choice = session.choice
+        session.load(choice.without(name) if is_default else choice.with_option(name, _parsed(option, text)))
         return
     others = {each: value for each, value in session.conversation.options.items() if each != name}
     session.set_options(others if is_default else others | {name: _parsed(option, text)})
@@ -165,9 +167,10 @@ def _set_format(session: Session, text: str) -> None:
 
 
 def _value_of(session: Session, name: str) -> str:
-    info = session.model.info
+    model = session.model
+    info = model.info
     found = {"ctx_size": info.context_size, "threads": info.threads, "draft": info.draft_name or "none"}
-    value = found.get(name, getattr(session.options if name in LOADING_OPTIONS else session.model.settings, name))
+    value = found.get(name, getattr(model.options if name in LOADING_OPTIONS else model.settings, name))
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, tuple):
