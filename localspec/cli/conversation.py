@@ -95,7 +95,7 @@ class Conversation:
         except (ValueError, TypeError, RecursionError) as error:
             raise InvalidInputError(f"{path} is not a chat that /save wrote: {str(error).rstrip('.')}.") from error
         if turns and turns[0]["role"] == "system":
-            conversation.system = turns.pop(0)["content"]
+            conversation.system = turns.pop(0)["content"] or None
         conversation.turns = turns
         return conversation
 

@@ -108,8 +108,7 @@ def _conclusions(report: Findings, options: LoadOptions) -> Iterator[str]:
             f"serve it at /v1/{'embeddings' if embeds else 'rerank'}:\n  {command_line('serve', options.model)}"
         )
     if report["unused_gpu"]:
-        advice, colon, command = report["unused_gpu"].rpartition(": ")
-        yield f"{advice}:\n  {command}" if "pip install" in command else advice + colon + command
+        yield report["unused_gpu"].replace(" run: ", " run:\n  ", 1)
 
 
 def _on_the_text(report: Findings, options: LoadOptions) -> str:

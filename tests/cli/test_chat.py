@@ -140,3 +140,45 @@ def test_a_schema_or_grammar_file_as_windows_saves_it(tiny, tmp_path, flag, text
 def test_a_bad_schema_file(tiny, tmp_path, text, message):
     (tmp_path / "schema.json").write_text(text)
     assert message in localspec("chat", tiny, "-p", "hi", "--json-schema", tmp_path / "schema.json").stderr
+
+
+def test_attached_files_come_before_the_prompt_and_a_prompt_reads_none(tiny, answer, tmp_path):
+    (tmp_path / "a.txt").write_text("one\n")
+    prompt = f"Read @{tmp_path / 'a.txt'}"
+    result = localspec("chat", tiny, "-a", tmp_path / "a.txt", "-p", prompt, "--json", *SHORT)
+    assert json.loads(result.stdout)["text"] == answer(f"a.txt:\n```\none\n```\n\n{prompt}")
+
+
+def test_continue_goes_on_with_the_chat_its_model_and_its_system_message(tiny, answer, home):
+    def say(text, *flags):
+        return json.loads(localspec("chat", *flags, "-p", text, "--json", *SHORT).stdout)["text"]
+
+    say("unkept", tiny)
+    assert not (home / "chats").exists()
+    messages = [{"role": "system", "content": "Be kind."}]
+    for text, flags in {"one": ["--continue", tiny, "--system", "Be kind."], "two": ["--continue"]}.items():
+        messages.append({"role": "user", "content": text})
+        assert say(text, *flags) == answer(messages)
+        messages.append({"role": "assistant", "content": answer(messages)})
+    (kept,) = (home / "chats").iterdir()
+    assert json.loads(kept.read_text("utf-8"))["messages"] == messages
+
+
+def test_a_named_chat_brings_its_options_and_never_a_download(tiny, tmp_path):
+    path = tmp_path / "chat.json"
+    saved = {"format": "localspec-chat", "version": 2, "model": "maker/big", "options": {"max_tokens": 3}}
+    path.write_text(json.dumps(saved | {"messages": []}))
+    command = "chat", "--continue", path, "-p", "hi", "--json"
+    assert "maker/big, which is not on this machine" in localspec(*command, env={"HF_HUB_OFFLINE": "1"}).stderr
+    for flags, tokens in ([], 3), (["--max-tokens", 5], 5):
+        assert json.loads(localspec(*command, tiny, *flags).stdout)["usage"]["completion_tokens"] == tokens
+    path.write_text("mine")
+    assert "is not a chat" in localspec(*command, tiny).stderr
+    assert path.read_text() == "mine"
+
+
+def test_an_answer_that_never_came_is_explained(tmp_path):
+    path = write_model(tmp_path / "m.gguf", template=agent.TEMPLATE, script=agent.SCRIPT[:4])
+    result = localspec("chat", path, "-p", "hi", "--max-tokens", 2, "--hidethinking")
+    assert (result.stdout, agent.THOUGHT in result.stderr) == ("", False)
+    assert "There is no answer: the reply ended in its thinking. --no-think skips that" in result.stderr

@@ -1,5 +1,11 @@
 import json
+import shlex
+from dataclasses import replace
+from pathlib import Path
 
+from localspec import load
+from localspec.cli.model_options import describe
+from localspec.data.request import Settings
 from tests.support.contexts import needs_kernels
 from tests.support.processes import localspec
 from tests.support.tiny_models import write_model
@@ -28,6 +34,25 @@ def test_stock_kernels_are_reported_with_the_reason(tiny):
     text = doctor(tiny, "--kernel", "off")
     assert "Kernels active      llama.cpp's own\n" in text
     assert "not guaranteed: llama.cpp's kernels run (ours are turned off)" in text
+    assert "leave out --kernel off" in " ".join(text.split())
+
+
+def test_it_ends_with_a_command_that_runs(machine):
+    write_model(Path("models/my model.gguf"), layers=8)
+    write_model(Path("models/small.gguf"), layers=1)
+    assert "changes only its speed" in " ".join(doctor("my model").split())
+    ranking = localspec("pair", "my model").stderr
+    assert "chat and serve take small by default" in ranking
+    command = shlex.split(ranking.splitlines()[-1])
+    assert command == ["localspec", "pair", "my model", "small"]
+    assert "From now on chat and serve" in " ".join(localspec(*command[1:], "--max-tokens", 3).stdout.split())
+    assert doctor("small").endswith("\n  localspec pair small\n")
+
+
+def test_the_start_up_line_names_adapters_and_the_projector(tiny):
+    with load(tiny, draft=None) as model:
+        info = replace(model.info, loras=((Path("a.gguf"), 1), (Path("b.gguf"), 0.5)), projector_path=Path("mm.gguf"))
+    assert describe(info, Settings()).startswith("tiny (LoRA a, LoRA b at 0.5, images by mm) | ")
 
 
 def test_a_cache_type_that_the_model_cannot_have(tmp_path):

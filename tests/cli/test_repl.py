@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from contextlib import contextmanager
 
 import pytest
@@ -31,7 +32,8 @@ class Terminal:
 def chatting(folder, *arguments):
     environment = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "LOCALSPEC_HOME": str(folder / "home")}
     arguments = [*COMMAND[1:], "chat", "--temperature", "0", *map(str, arguments)]
-    with pexpect.spawn(COMMAND[0], arguments, DEADLINE, cwd=folder, env=environment, encoding="utf-8") as process:
+    options = {"cwd": folder, "env": environment, "encoding": "utf-8", "dimensions": (40, 250)}
+    with pexpect.spawn(COMMAND[0], arguments, DEADLINE, **options) as process:
         terminal = Terminal(process, folder)
         yield terminal
         process.expect_exact("\x1b[?2004h")
@@ -76,6 +78,49 @@ def test_editing_pasting_and_history_between_runs(tiny, tmp_path):
         terminal.process.send("\r\r")
         terminal.process.expect_exact("tokens/s")
         assert said(terminal.saved(), "user") == ["hello world"]
+
+
+def test_triple_quotes_hold_several_lines(tiny, tmp_path):
+    with chatting(tmp_path, tiny, "--max-tokens", 3) as terminal:
+        terminal.type('/set system """Be\rkind."""\r', "System message: Be")
+        terminal.type('"""\r/one\r\r  two\r"""\r', "tokens/s")
+        assert [message["content"] for message in terminal.saved()[:2]] == ["Be\nkind.", "/one\n\n  two"]
+
+
+def test_a_file_dragged_into_a_message_is_attached_and_a_typed_path_is_not(tiny, tmp_path):
+    path = tmp_path / "Zoë's notes.txt"
+    path.write_text("secret")
+    with chatting(tmp_path, tiny, "--max-tokens", 3) as terminal:
+        terminal.type(f"Read\x1b[200~{shlex.quote(str(path))} \x1b[201~aloud\r", "tokens/s")
+        terminal.type(f"Where is {shlex.quote(str(path))}\r", "tokens/s")
+        first, second = said(terminal.saved(), "user")
+    assert first == f"{path.name}:\n```\nsecret\n```\n\nRead {path.name} aloud"
+    assert "secret" not in second
+
+
+def test_nothing_is_stored_unasked_and_the_history_can_be_stopped(tiny, tmp_path):
+    with chatting(tmp_path, tiny, "--max-tokens", 3) as terminal:
+        terminal.type("public\r", "tokens/s")
+        terminal.type("/set nohistory\r", "not stored")
+        terminal.type("private\r", "tokens/s")
+    stored = {path.name: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    assert [name for name, data in stored.items() if b"public" in data] == ["history"]
+    assert [name for name, data in stored.items() if b"private" in data] == []
+
+
+def test_a_bare_save_keeps_the_chat_for_continue(tiny, tmp_path):
+    with chatting(tmp_path, tiny, "--max-tokens", 3) as terminal:
+        terminal.type("one\r", "tokens/s")
+        terminal.type("/save\r", "localspec chat --continue")
+        terminal.type("two\r", "tokens/s")
+    with chatting(tmp_path, "--continue") as terminal:
+        terminal.process.expect_exact("> two")
+        terminal.process.expect_exact("Going on with the 4 messages")
+        terminal.type("/clear\r", "The earlier conversation stays in")
+        terminal.type("/set max_tokens 3\r", "is 3")
+        terminal.type("three\r", "tokens/s")
+    chats = [json.loads(path.read_text())["messages"] for path in (tmp_path / "home/chats").iterdir()]
+    assert sorted(said(messages, "user") for messages in chats) == [["one", "two"], ["three"]]
 
 
 def test_ctrl_c_stops_the_reply_and_keeps_the_conversation(smol_135m, tmp_path):

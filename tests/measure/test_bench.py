@@ -1,6 +1,7 @@
 """No test here depends on a speed."""
 
 import json
+import re
 import socket
 
 import pytest
@@ -34,6 +35,19 @@ def test_every_kind_is_run_both_ways_with_acceptance_and_costs(bench):
         for key in ("tested", "accepted")
     )
     assert tested[0] > accepted[0] >= tested[1] > accepted[1] >= tested[2] > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "found"),
+    [
+        (["--draft-tokens", 0], "both runs were plain"),
+        (["--max-tokens", 1], "nothing was timed"),
+        (["--draft", "none"], "`localspec pair MODEL` lists those"),
+        (["--accept", "top-k:200", "--draft-tokens", 4], "replies: --accept top-k:200 keeps tokens"),
+    ],
+)
+def test_it_ends_with_what_was_found_and_what_to_do(bench, flags, found):
+    assert found in " ".join(bench("--max-tokens", 12, *flags).split("\n\n")[-1].split())
 
 
 def test_a_report_shows_the_users_text_as_text(bench, tmp_path):
@@ -82,7 +96,7 @@ def test_the_sweep_times_a_server_or_says_why_not(tiny, tiny_draft):
     with serving(tiny, "--draft", tiny_draft, "--draft-tokens", 2, "--api-key", "k") as server:
         rows = json.loads(localspec(*command, server.url, "--api-key", "k").stdout)["rows"]
         assert [0 < row["accepted_share"] < 1 for row in rows] == [True] * 10
-        assert "answered 401" in localspec(*command, f"{server.url}/v1/").stderr
+        assert re.search("(?s)answered 401.*--api-key", localspec(*command, f"{server.url}/v1/").stderr)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         assert "Cannot reach" in localspec(*command, f"127.0.0.1:{closed.getsockname()[1]}").stderr

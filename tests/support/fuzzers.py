@@ -16,7 +16,7 @@ from localspec.chat.formats.markup import atoms
 from localspec.cli.conversation import Conversation
 from localspec.contracts.text import continuation
 from localspec.data.checks import checked_object
-from tests.cli.test_conversation import SAVED
+from tests.cli.test_conversation import SAVED, SAVED_2
 from tests.support.chats import chat_with, parsed
 from tests.support.replies import CALLS, TOOLS
 from tests.support.templates import templates
@@ -179,13 +179,13 @@ def replies(folder):
 @contextmanager
 def saved_chats(folder):
     def check(rng):
-        (folder / "chat.json").write_text(spoil(rng, SAVED), rng.choice(["utf-8", "utf-16"]))
+        (folder / "chat.json").write_text(spoil(rng, rng.choice([SAVED, SAVED_2])), rng.choice(["utf-8", "utf-16"]))
         try:
             conversation = Conversation.load(folder / "chat.json")
         except InvalidInputError:
             return False
         conversation.save(folder / "again.json")
-        assert Conversation.load(folder / "again.json").messages() == conversation.messages()
+        assert vars(Conversation.load(folder / "again.json")) == vars(conversation)
         return True
 
     yield check

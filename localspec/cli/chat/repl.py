@@ -22,7 +22,7 @@ def run(session: Session) -> None:
         try:
             line = editor.prompt()
             with without_echo():
-                _handle(session, line)
+                handle(session, line)
             session.save_if_kept()
         except KeyboardInterrupt:
             note("Ctrl-D or /exit leaves.")
@@ -45,7 +45,7 @@ def _greet(session: Session) -> None:
     note("Type a message, or /help.")
 
 
-def _handle(session: Session, line: str) -> None:
+def handle(session: Session, line: str) -> None:
     if found := _COMMAND.fullmatch(line):
         command = commands.command_named(found[1])
         argument = (found[2] or "").strip()
