@@ -48,7 +48,7 @@ class Screen:
         """With the lines that have scrolled away. `dim` picks those that are, or are not."""
         kept = []
         is_dim = False
-        for at, piece in enumerate(re.split(r"\x1b\[([\d;]*)m", self.tmux("capture-pane", "-peS", "-"))):
+        for at, piece in enumerate(re.split(r"\x1b\[([\d;]*)m", self.tmux("capture-pane", "-peJS", "-"))):
             if at % 2:
                 for code in piece.split(";"):
                     is_dim = {"0": False, "": False, "22": False, "2": True}.get(code, is_dim)

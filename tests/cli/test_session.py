@@ -162,7 +162,8 @@ def test_undo_brings_back_turns_that_the_context_had_dropped(start):
 
 
 def test_continue_adds_to_a_reply_that_was_cut(start, tmp_path):
-    chat = start(write_model(tmp_path / "m.gguf", script=["One", "Two", "Three"]))
+    script = ["One", "Two", "Three"]
+    chat = start(write_model(tmp_path / "m.gguf", script=script, added=script))
     assert "/continue goes on" in chat.type("/set max_tokens 2", "hi")
     chat.type("/continue")
     assert chat.texts == ["hi", "OneTwoThree"]
