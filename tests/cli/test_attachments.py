@@ -34,11 +34,12 @@ def test_a_file_that_cannot_be_attached(tmp_path, name, data, message):
     "written",
     [
         lambda path: shlex.quote(str(path)).replace("'\"'\"'", "'\\''"),
+        lambda path: shlex.quote(str(path)),
         lambda path: f'"{path}"',
         lambda path: "".join(f"\\{each}" if each in " '()" else each for each in str(path)),
         Path.as_uri,
     ],
-    ids=["GNOME", "Windows", "macOS", "URL"],
+    ids=["GNOME", "shlex", "Windows", "macOS", "URL"],
 )
 def test_a_path_as_each_terminal_drops_it(tmp_path, written):
     path = tmp_path / "Zoë's cat (1).GIF"

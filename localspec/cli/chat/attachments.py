@@ -15,7 +15,7 @@ from localspec.system import files
 # The last four cannot be read, and so get the advice to convert them.
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".heic", ".avif", ".tif", ".tiff")
 # Terminals write a dragged file's path in single or double quotes, or with backslashes.
-_WORD = re.compile(r"""(?<!\S)@?(?:'[^'\n]+'(?:\\''[^'\n]*')*|"[^"\n]+"|(?:\\ |\S)+)""")
+_WORD = re.compile(r"""(?<!\S)@?(?:'[^'\n]+'(?:(?:\\'|"'")'[^'\n]*')*|"[^"\n]+"|(?:\\ |\S)+)""")
 _PUNCTUATION = ".,;:!?)"
 
 
@@ -111,7 +111,7 @@ def named_files(text: str, *, images: bool, marked: bool) -> tuple[str, list[Pat
 
 def _readings(word: str) -> Iterator[str]:
     if len(word) > 2 and word[0] == word[-1] and word[0] in "'\"":
-        word = word[1:-1].replace("'\\''", "'")
+        word = re.sub(r"""'(?:\\'|"'")'""", "'", word[1:-1])  # a shell's ways to write a quote inside quotes
     if word.startswith("file:///"):
         yield url2pathname(word.removeprefix("file://"))
     yield word
