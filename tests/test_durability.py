@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import localspec as api
-from localspec.cli.conversation import Conversation
+from localspec.cli.chat.conversation import Conversation
 from localspec.hub.discover import discover
 from tests.support.killing import kills
 from tests.support.processes import localspec
@@ -66,7 +66,7 @@ def test_a_disk_that_fills_during_a_conversion_keeps_the_download(hub, home):
 def test_a_killed_save_leaves_the_old_chat_or_the_new(tmp_path):
     path = tmp_path / "chat.json"
     found = set()
-    imports = "from pathlib import Path; from localspec.cli.conversation import Conversation"
+    imports = "from pathlib import Path; from localspec.cli.chat.conversation import Conversation"
     statement = f"Conversation('new' * 100_000).save(Path({str(path)!r}))"
     for _ in kills(imports, statement, ["conversation.py", "files.py"], lambda: Conversation("old").save(path), 24):
         found.add(Conversation.load(path).system)

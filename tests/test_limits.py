@@ -10,7 +10,7 @@ import pytest
 
 import localspec
 from localspec import InvalidInputError
-from localspec.cli.conversation import Conversation
+from localspec.cli.chat.conversation import Conversation
 from localspec.data import checks
 from localspec.data.request import Settings
 from localspec.drafters.lookup import History, Lookup

@@ -57,4 +57,4 @@ def test_only_marked_text_files_that_exist_are_taken_from_a_message(machine):
     assert named_files(text, images=True, marked=False) == (text, [])
     assert typed_paths("my notes.txt") == [Path("my notes.txt")]
     assert typed_paths("'my notes.txt' b.txt") == [Path("my notes.txt"), Path("b.txt")]
-    assert dragged_paths("b.txt") == dragged_paths("/\0") == dragged_paths("/" + "a" * 9000) == []
+    assert dragged_paths("b.txt") == dragged_paths("~a\0") == dragged_paths("/" + "a" * 9000) == []

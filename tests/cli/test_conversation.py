@@ -4,7 +4,7 @@ import json
 import pytest
 
 from localspec import InvalidInputError, StorageError
-from localspec.cli.conversation import Conversation
+from localspec.cli.chat.conversation import Conversation
 from localspec.data.images import MAX_IMAGES, Image
 from localspec.system import files
 

@@ -9,6 +9,7 @@ from localspec.data.request import Settings
 from tests.support.contexts import needs_kernels
 from tests.support.processes import localspec
 from tests.support.tiny_models import write_model
+from tests.support.tiny_vision import projector_of, write_vision_model
 
 pytestmark = needs_kernels
 
@@ -53,6 +54,11 @@ def test_the_start_up_line_names_adapters_and_the_projector(tiny):
     with load(tiny, draft=None) as model:
         info = replace(model.info, loras=((Path("a.gguf"), 1), (Path("b.gguf"), 0.5)), projector_path=Path("mm.gguf"))
     assert describe(info, Settings()).startswith("tiny (LoRA a, LoRA b at 0.5, images by mm) | ")
+
+
+def test_a_projector_is_named(tmp_path):
+    path = write_vision_model(tmp_path / "m.gguf")
+    assert f"Images              read with {projector_of(path)}\n" in doctor(path)
 
 
 def test_a_cache_type_that_the_model_cannot_have(tmp_path):

@@ -13,10 +13,10 @@ from localspec.cli.chat import repl
 from localspec.cli.chat.choice import Choice
 from localspec.cli.chat.commands import BY_NAME
 from localspec.cli.chat.completer import ChatCompleter
+from localspec.cli.chat.conversation import Conversation
 from localspec.cli.chat.display import View
 from localspec.cli.chat.keeping import KeptFile
 from localspec.cli.chat.session import Session
-from localspec.cli.conversation import Conversation
 from localspec.data.options import LoadOptions
 from localspec.data.request import Settings
 from tests.cli.test_conversation import PICTURE
@@ -24,6 +24,7 @@ from tests.conftest import ROOT
 from tests.support import agent
 from tests.support.tiny_embedders import write_embedder
 from tests.support.tiny_models import write_model
+from tests.support.tiny_vision import picture, write_vision_model
 
 LOADING = {"threads": 1, "gpu_layers": 0, "draft": "none"}
 REPLY = {"temperature": 0, "max_tokens": 8}
@@ -222,6 +223,19 @@ def test_a_model_that_reads_no_images_says_so(start, tiny):
         chat.type("/attach a.gif")
     assert "gets only the file's name" in chat.type("What is a.gif?")
     assert chat.texts == ["What is a.gif?", answer(tiny, "What is a.gif?")]
+
+
+def test_images_reach_the_model_and_outlast_a_switch_and_a_save(start, tiny, tmp_path):
+    path = write_vision_model(tmp_path / "vision/m.gguf")
+    Path("a b.png").write_bytes(picture())
+    chat = start(path)
+    chat.type("Describe 'a b.png'")
+    with localspec.load(path, **LOADING, **REPLY) as model:
+        seen = model.chat([{"role": "user", "content": "Describe", "images": [picture()]}]).text
+        assert chat.texts == ["Describe", seen] != ["Describe", model.chat("Describe").text]
+    assert "sees only the text" in chat.type(f"/model {tiny}", "/retry", "/save chat.json", "/clear")
+    assert "/model " in chat.type(f"/model {path}", "/load chat.json", "/retry")
+    assert chat.texts == ["Describe", seen]
 
 
 def test_a_kept_file_is_not_written_over_by_another_conversation_or_chat(start):

@@ -13,7 +13,7 @@ import pydantic_core
 from localspec import InvalidInputError, ModelError
 from localspec.backend.header import read_header
 from localspec.chat.formats.markup import atoms
-from localspec.cli.conversation import Conversation
+from localspec.cli.chat.conversation import Conversation
 from localspec.contracts.text import continuation
 from localspec.data.checks import checked_object
 from tests.cli.test_conversation import SAVED, SAVED_2

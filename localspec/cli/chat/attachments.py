@@ -16,6 +16,8 @@ from localspec.system import files
 _IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".heic", ".avif", ".tif", ".tiff")
 # Terminals write a dragged file's path in single or double quotes, or with backslashes.
 _WORD = re.compile(r"""(?<!\S)@?(?:'[^'\n]+'(?:(?:\\'|"'")'[^'\n]*')*|"[^"\n]+"|(?:\\ |\S)+)""")
+_ABSOLUTE = re.compile(r"""['"]?(?:[/~\\]|file://|[a-zA-Z]:)""")
+_MAX_DRAGGED_LENGTH = 20_000  # or each word of a pasted source file would be looked up
 _PUNCTUATION = ".,;:!?)"
 
 
@@ -59,7 +61,7 @@ def _fenced(name: str, text: str) -> str:
 
 def typed_path(word: str) -> Path:
     """The reading that exists, or else the plainest."""
-    paths = [files.expand(name) for name in _readings(word)]
+    paths = [files.expand(name.replace("\0", "")) for name in _readings(word)]
     return next(filter(os.path.exists, paths), paths[0])
 
 
@@ -72,7 +74,7 @@ def typed_paths(text: str) -> list[Path]:
 
 def dragged_paths(text: str) -> list[Path]:
     """If the text is nothing but the absolute paths of files."""
-    if not re.match(r"""['"]?(?:[/~\\]|file://|[a-zA-Z]:)""", text):
+    if len(text) > _MAX_DRAGGED_LENGTH or not _ABSOLUTE.match(text):
         return []
     paths = typed_paths(text.rstrip())
     return paths if all(path.is_absolute() and os.path.isfile(path) for path in paths) else []  # noqa: PTH113

@@ -13,13 +13,13 @@ import click
 
 from localspec.cli.chat.attachments import Attachment, read_attachment
 from localspec.cli.chat.choice import Choice
+from localspec.cli.chat.conversation import Conversation
 from localspec.cli.chat.display import Shown, View, show_reply
 from localspec.cli.chat.keeping import KeptFile, is_a_chats_name
 from localspec.cli.chat.model import is_on_disk
 from localspec.cli.chat.session import Session
 from localspec.cli.chat.setting import ANY_OBJECT
 from localspec.cli.completion import file_names
-from localspec.cli.conversation import Conversation
 from localspec.cli.model_options import (
     MODEL_HELP,
     Command,

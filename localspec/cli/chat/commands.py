@@ -12,12 +12,12 @@ import click
 
 from localspec.cli.chat import setting
 from localspec.cli.chat.attachments import typed_path, typed_paths
+from localspec.cli.chat.conversation import Conversation
 from localspec.cli.chat.display import Shown, note
 from localspec.cli.chat.keeping import KeptFile, is_a_chats_name
 from localspec.cli.chat.model import is_on_disk
 from localspec.cli.chat.session import Session
 from localspec.cli.chat.showing import recall, say, show_command
-from localspec.cli.conversation import Conversation
 from localspec.cli.list_models import list_models
 from localspec.cli.model_options import announce
 from localspec.errors import InvalidInputError

@@ -7,7 +7,7 @@ import textwrap
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, TextIO
 
 import click
 
@@ -98,10 +98,14 @@ def show_reply(events: Generator[Event, None, None], view: View, context_size: i
 
 def note(text: str, *, dim: bool = True) -> None:
     lines = printable(text).split("\n")
-    if sys.stderr.isatty():
+    if _is_a_terminal(sys.stderr):
         width = shutil.get_terminal_size().columns
         lines = [textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False) for line in lines]
     click.secho("\n".join(lines), dim=dim or None, err=True)
+
+
+def _is_a_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty()
 
 
 def _show_run(events: Iterable[Event], is_thinking: bool, view: View) -> None:
@@ -119,7 +123,7 @@ def _show_run(events: Iterable[Event], is_thinking: bool, view: View) -> None:
 
 
 def _output(view: View, is_thinking: bool) -> _Output:
-    if view.markdown and not view.show_drafts and (sys.stderr if is_thinking else sys.stdout).isatty():
+    if view.markdown and not view.show_drafts and _is_a_terminal(sys.stderr if is_thinking else sys.stdout):
         from rich.console import Console
 
         from localspec.cli.chat.markdown_stream import MarkdownStream
@@ -153,4 +157,4 @@ def _show_summary(reply: Reply, view: View, context_size: int) -> None:
         note(" | ".join(parts))
     if view.show_drafts:
         legend = ", ".join(click.style(source, colour) for source, colour in _COLOURS.items() if source != "grammar")
-        click.echo(f"Colours: {legend}", err=True, color=sys.stderr.isatty())
+        click.echo(f"Colours: {legend}", err=True, color=_is_a_terminal(sys.stderr))

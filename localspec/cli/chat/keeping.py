@@ -6,8 +6,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from localspec.cli.chat.conversation import Conversation
 from localspec.cli.chat.display import note
-from localspec.cli.conversation import Conversation
 from localspec.errors import InvalidInputError
 from localspec.system import files
 

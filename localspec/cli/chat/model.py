@@ -10,14 +10,13 @@ from localspec.data.messages import Message, as_messages
 from localspec.data.options import LoadOptions
 from localspec.data.request import Request, Settings
 from localspec.errors import ModelError
-from localspec.system import files
 
 
 def is_on_disk(name: str) -> bool:
     from localspec.hub.discover import discover
     from localspec.hub.names import find
 
-    return os.path.isfile(files.expand(name)) or find(name, discover()) is not None  # noqa: PTH113
+    return os.path.isfile(name) or find(name, discover()) is not None  # noqa: PTH113
 
 
 class ChatModel(Model):

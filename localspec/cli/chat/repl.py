@@ -1,6 +1,8 @@
 """The interactive conversation."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from localspec.cli.chat import commands
 from localspec.cli.chat.attachments import dragged_paths, marked_paths
@@ -21,17 +23,26 @@ def run(session: Session) -> None:
     while True:
         try:
             line = editor.prompt()
-            with without_echo():
+            with without_echo(), _errors_shown(is_a_message=not line.startswith("/")):
                 handle(session, line)
-            session.save_if_kept()
+            with _errors_shown(is_a_message=False):
+                session.save_if_kept()
         except KeyboardInterrupt:
             note("Ctrl-D or /exit leaves.")
         except EOFError:
             return
-        except LocalspecError as error:
-            note(f"Error: {error}", dim=False)
-            if isinstance(error, ContextOverflowError):
-                note("Nothing was sent, and nothing stays attached. /set ctx_size N raises it without leaving.")
+
+
+@contextmanager
+def _errors_shown(*, is_a_message: bool) -> Iterator[None]:
+    try:
+        yield
+    except LocalspecError as error:
+        note(f"Error: {error}", dim=False)
+        if isinstance(error, ContextOverflowError):
+            note("/set ctx_size N raises it without leaving the chat.")
+        if is_a_message:
+            note("The conversation is as it was, without this message or its files. Up brings the text back.")
 
 
 def _greet(session: Session) -> None:

@@ -8,14 +8,13 @@ from typing import Any
 
 from localspec.cli.chat.attachments import Attachment, is_an_image, named_files, question_of, read_attachment
 from localspec.cli.chat.choice import Choice
+from localspec.cli.chat.conversation import Conversation
 from localspec.cli.chat.display import Shown, View, note, show_reply
 from localspec.cli.chat.keeping import KeptFile
 from localspec.cli.chat.model import ChatModel
-from localspec.cli.conversation import Conversation
 from localspec.cli.model_options import announce
 from localspec.data.events import Event
 from localspec.data.messages import Message
-from localspec.data.options import LoadOptions
 from localspec.errors import InvalidInputError
 from localspec.system import files
 
@@ -67,7 +66,7 @@ class Session:
         model.set_options(conversation.options)
         self.conversation = conversation
         conversation.dropped = 0
-        conversation.model = _lasting_name(model.options)
+        conversation.model = _lasting_name(model)
         if not model.reads_images and any("images" in turn for turn in conversation.turns):
             note(f"{model.info.name} does not read images, so it sees only the text of this conversation.")
 
@@ -140,9 +139,10 @@ class Session:
             self._model = None
 
 
-def _lasting_name(options: LoadOptions) -> str | None:
-    """One that means the same model in another working folder."""
-    if options.model is None:
-        return None
-    path = files.expand(options.model)
-    return str(path.absolute()) if os.path.isfile(path) else os.fspath(options.model)  # noqa: PTH113
+def _lasting_name(model: ChatModel) -> str:
+    """One that means the same model in another working folder. Only a name leads to an Ollama model's settings."""
+    from localspec.hub.catalog import DEFAULT_MODEL
+
+    name = os.fspath(model.options.model or DEFAULT_MODEL)
+    path = model.info.path
+    return name if path.is_absolute() and path != files.expand(name) else str(path.absolute())

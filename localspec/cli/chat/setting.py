@@ -6,9 +6,9 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from localspec.cli.chat.conversation import REPLY_OPTIONS
 from localspec.cli.chat.display import note
 from localspec.cli.chat.session import Session
-from localspec.cli.conversation import REPLY_OPTIONS
 from localspec.data.declarations import Option, options_of
 from localspec.data.options import LoadOptions
 from localspec.errors import InvalidInputError
