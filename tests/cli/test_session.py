@@ -239,6 +239,7 @@ def test_images_reach_the_model_and_outlast_a_switch_and_a_save(start, tiny, tmp
 
 
 def test_a_kept_file_is_not_written_over_by_another_conversation_or_chat(start):
+    Path("kept.json").touch()
     first, second = (start(kept=KeptFile(Path("kept.json"))) for _ in range(2))
     first.type("one")
     assert "now saved in kept-2.json" in second.type("two")

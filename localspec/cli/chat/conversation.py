@@ -92,6 +92,8 @@ class Conversation:
             conversation.options = _options(document.get("options") or {})
             conversation.model = document.get("model") or None
             check_text("model", conversation.model or "")
+        except json.JSONDecodeError as error:
+            raise InvalidInputError(f"{path} is not a chat that /save wrote: it is not JSON ({error}).") from error
         except (ValueError, TypeError, RecursionError) as error:
             raise InvalidInputError(f"{path} is not a chat that /save wrote: {str(error).rstrip('.')}.") from error
         if turns and turns[0]["role"] == "system":

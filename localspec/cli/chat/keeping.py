@@ -5,11 +5,17 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from localspec.cli.chat.conversation import Conversation
 from localspec.cli.chat.display import note
 from localspec.errors import InvalidInputError
 from localspec.system import files
+
+
+class _Stamp(NamedTuple):
+    modified: int
+    size: int
 
 
 class KeptFile:
@@ -33,7 +39,7 @@ class KeptFile:
         return self.path.parent == _folder()
 
     def open(self) -> Conversation:
-        if self._stamp:
+        if self._stamp and self._stamp.size:
             conversation = Conversation.load(self.path)
             self._saved = _contents(conversation)
             return conversation
@@ -70,10 +76,10 @@ def _folder() -> Path:
     return files.home() / "chats"
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+def _stamp(path: Path) -> _Stamp | None:
     with suppress(OSError, ValueError):
         state = path.stat()
-        return state.st_mtime_ns, state.st_size
+        return _Stamp(state.st_mtime_ns, state.st_size)
     return None
 
 
