@@ -15,6 +15,7 @@ _TYPES = {
     ".js": "text/javascript",
     ".mjs": "text/javascript",
     ".svg": "image/svg+xml",
+    ".woff2": "font/woff2",
 }
 _POLICY = (
     "default-src 'none'",
@@ -22,6 +23,9 @@ _POLICY = (
     "style-src 'self'",
     "connect-src 'self'",
     "img-src 'self' data:",
+    "font-src 'self'",
+    "require-trusted-types-for 'script'",
+    "trusted-types dompurify",  # so only the sanitizer can turn a string into HTML
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
@@ -29,6 +33,7 @@ _POLICY = (
 _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
+    "X-DNS-Prefetch-Control": "off",  # or a link in a reply would be looked up unasked
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",  # an upgrade must never meet half of the old files
 }
