@@ -11,7 +11,7 @@ export const forked = new Signal();
 const held = new Set();
 
 class Chat {
-  job = null; // {answer, controller, isLoading}, while a reply or a rerun is written
+  job = null; // {answer, controller, isLoading, contextSize}, while a reply or a rerun is written
   saveError = null;
   isDeleted = false;
   #saving = Promise.resolve();

@@ -28,8 +28,11 @@ export function resume(chat, reply, overrides = {}) {
   if (!reply.runs.length) reply.thinking = [];
   delete reply.rerun;
   return run(chat, reply, async signal => {
-    const model = await models.refresh(signal);
-    chat.job.isLoading = model.isUnloaded;
+    const model = await models.load(signal, () => {
+      chat.job.isLoading = true;
+      progressed.send(chat);
+    });
+    Object.assign(chat.job, {isLoading: false, contextSize: model.contextSize});
     reply.request = {
       options: {model: model.name, ...model.sampling, ...freshSeed(model), ...settings.options(), ...overrides},
       system: settings.get("system"),
@@ -85,7 +88,7 @@ function bodyOf(conversation, reply) {
 
 async function run(chat, answer, makeBody) {
   const controller = new AbortController();
-  chat.job = {answer, controller, isLoading: false};
+  chat.job = {answer, controller, isLoading: false, contextSize: Infinity};
   answer.status = "writing";
   for (const name of ["error", "figures", "contextUsed"]) delete answer[name];
   chat.commit();
@@ -110,7 +113,6 @@ async function receive(chat, answer, chunks) {
   let firstAt = 0;
   let finishReason = null;
   for await (const chunk of chunks) {
-    chat.job.isLoading = false;
     answer.model = chunk.model;
     const {delta = {}, source, drafted, accepted, finish_reason: reason} = chunk.choices[0] ?? {};
     if (delta.reasoning_content) extend(answer.thinking, source, delta.reasoning_content);
@@ -123,12 +125,12 @@ async function receive(chat, answer, chunks) {
       tokens++;
     }
     finishReason ??= reason;
-    if (chunk.usage) finish(answer, chunk, finishReason);
+    if (chunk.usage) finish(chat.job, chunk, finishReason);
     else progressed.send(chat);
   }
 }
 
-function finish(answer, {usage, timings, lossy}, finishReason) {
+function finish({answer, contextSize}, {usage, timings, lossy}, finishReason) {
   answer.figures = {
     tokens: timings.predicted_n,
     speed: timings.predicted_per_second,
@@ -136,7 +138,8 @@ function finish(answer, {usage, timings, lossy}, finishReason) {
     accepted: timings.draft_n_accepted,
     ...(lossy && {lossyRule: lossy.rule, relaxed: lossy.relaxed_tokens}),
   };
-  answer.contextUsed = usage.total_tokens - usage.completion_tokens_details.reasoning_tokens; // it is not sent back
-  const isFull = usage.total_tokens >= models.chosen?.contextSize;
+  // Thinking is not sent back.
+  answer.contextUsed = usage.total_tokens - usage.completion_tokens_details.reasoning_tokens;
+  const isFull = usage.total_tokens >= contextSize;
   answer.status = finishReason !== "length" ? "done" : isFull ? "full" : "limit";
 }

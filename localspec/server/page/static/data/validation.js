@@ -40,7 +40,7 @@ const isConversation = shaped({
   version: version => version === VERSION,
   id: id => isText(id) && /^\w{1,64}$/.test(id),
   revision: Number.isInteger,
-  title: isText,
+  title: title => isText(title) && title !== "",
   updated: Number.isFinite,
   messages: listOf((message, index) => {
     return (isQuestion(message) || (isReply(message) && isAnswer(message))) && isIndexBelow(message.parent, index);

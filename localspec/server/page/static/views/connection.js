@@ -1,7 +1,6 @@
 // The model's name or picker in the header, and the form for the API key.
 
 import * as api from "../data/api.js";
-import * as generation from "../data/generation.js";
 import * as models from "../data/models.js";
 import {byId, element, setText} from "../dom.js";
 import {dismiss, notify} from "./notices.js";
@@ -42,8 +41,6 @@ function askForKey(problem) {
 export function start() {
   models.changed.listen(showModels);
   api.keyRefused.listen(askForKey);
-  // A model that was loaded for this reply can now say more of itself.
-  generation.ended.listen(() => models.chosen?.isUnloaded && connect());
   picker.onchange = () => {
     models.prefer(picker.value);
     connect();

@@ -39,7 +39,9 @@ export class ReplyView {
     this.node.ariaBusy = String(Boolean(jobOf(reply)));
     this.#speculative.update(jobOf(reply), isContinued, this.#remedies(index));
 
-    if (this.#plain?.answer !== reply.rerun) this.#plain = reply.rerun && new AnswerView(reply.rerun, "Without");
+    if (this.#plain?.answer !== reply.rerun) {
+      this.#plain = reply.rerun && new AnswerView(reply.rerun, "Without speculation");
+    }
     this.#plain?.update(jobOf(reply.rerun), isContinued, {});
     const verdict = reply.rerun && isFinished(reply.rerun) ? verdictOf(reply) : {isSame: false, text: ""};
     this.#verdict.classList.toggle("same", verdict.isSame);
@@ -82,6 +84,8 @@ export class ReplyView {
   }
 
   #startRerun() {
+    const {messages, last} = this.#chat.conversation;
     holdStill(this.#rerun, () => generation.rerun(this.#chat, this.#reply));
+    if (messages[last] === this.#reply) follow(); // on a narrow screen it grows below the button
   }
 }
