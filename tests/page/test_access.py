@@ -25,7 +25,13 @@ def test_axe_finds_nothing(page, stand_in, scheme, width):
     page.set_viewport_size({"width": width, "height": 4000})  # axe judges contrast only where it can see
     check(page)
     choose(page, system="Be brief.")
-    stand_in.script = [*((source, "Hmm. ", "reasoning_content") for source in SOURCES), MARKDOWN, "\n", "a" * 300, "\n\n"]
+    stand_in.script = [
+        *((source, "Hmm. ", "reasoning_content") for source in SOURCES),
+        MARKDOWN,
+        "\n",
+        "a" * 300,
+        "\n\n",
+    ]
     stand_in.script += [(source, CODE) for source in SOURCES]
     attach(page, {"notes.txt": ("text/plain", b"notes")})
     ask(page, "hi")

@@ -140,7 +140,11 @@ def test_a_prediction_goes_with_one_message(page, stand_in):
     button(page, "Use the last reply").click()
     ask(page, "two")
     ask(page, "three")
-    assert [body.get("prediction") for body in stand_in.bodies] == [None, {"type": "content", "content": "Hello."}, None]
+    assert [body.get("prediction") for body in stand_in.bodies] == [
+        None,
+        {"type": "content", "content": "Hello."},
+        None,
+    ]
 
 
 def test_text_files_are_read_as_people_save_them_and_others_are_refused(page, stand_in):

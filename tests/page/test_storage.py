@@ -141,7 +141,9 @@ def test_an_export_is_imported_without_overwriting_anything(page, stand_in):
         button(page, "Dismiss").click()
     changed = STORED | {"title": "Changed", "messages": [QUESTION], "last": 0}
     import_file(page, json.dumps(exported | {"conversations": [*DAMAGED.values(), changed]}).encode())
-    expect(notices(page)).to_contain_text(f"Imported 1 conversation. Left out as damaged or from a newer localspec: {len(DAMAGED)}.")
+    expect(notices(page)).to_contain_text(
+        f"Imported 1 conversation. Left out as damaged or from a newer localspec: {len(DAMAGED)}."
+    )
     expect(titles(page)).to_have_count(2)
     assert in_store(page, "store.read('good')") == STORED
 

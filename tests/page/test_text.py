@@ -145,7 +145,9 @@ def test_text_never_runs_or_loads_anything(page, stand_in):
     page.get_by_text("Thinking", exact=True).first.click()
     for place in ".bubble", ".thinking .text", ".column > .text p", "#conversations a":
         expect(page.locator(place).first).to_contain_text(HOSTILE[0][:55])
-    assert page.locator("#messages, #conversations").locator("img, script, style, iframe, b, [id], [onclick]").all() == []
+    assert (
+        page.locator("#messages, #conversations").locator("img, script, style, iframe, b, [id], [onclick]").all() == []
+    )
     links = replies(page).locator("a[href], math [href]").evaluate_all("all => all.map(a => [a.protocol, a.rel])")
     assert links == [["http:", "noopener noreferrer"], ["https:", "noopener noreferrer"]]
     assert [url for url in fetched if "loaded" in url or not url.startswith(stand_in.url)] == []

@@ -2,7 +2,8 @@
 // The rendered text is the model's text less its markup, so each character is looked for after the one before it.
 
 import {extend} from "../data/conversation.js";
-import {element} from "../dom.js";
+import {decorated} from "./decoration.js";
+import {tag} from "./tree.js";
 
 // Markup with letters or digits of its own, which could be taken for the text that follows it.
 const FENCE = /[^\p{L}\p{N}]*?(?:```|~~~).*\n/uy;
@@ -12,8 +13,8 @@ const LINK_TARGET = /[*_~`]*\](?:\((?:[^()]|\([^()]*\))*\)|\[[^\]]*\])/y;
 const ENTITY = /&#?\w+;/y;
 const CLOSERS = /[*_~`]*/y;
 
-/** `sources` has the source of each character of `text`, the Markdown that `block` was rendered from. */
-export function colour(block, text, sources) {
+/** Trees for the nodes that were rendered from `text`, whose characters have the `sources`. */
+export function coloured(rendered, text, sources) {
   let cursor = 0;
   let isCode = false;
 
@@ -38,34 +39,40 @@ export function colour(block, text, sources) {
     return found;
   }
 
-  function colourText(node) {
-    const shown = node.data;
+  function runsOf(shown) {
     const runs = [];
     for (let at = 0; at < shown.length; at++) {
       extend(runs, sources[locate(shown, at)] ?? runs.at(-1)?.[0] ?? "target", shown[at]);
     }
-    if (runs.some(([source]) => source !== "target")) node.replaceWith(spansOf(runs));
+    return runs;
   }
 
-  function visit(node) {
+  function treesOf(node) {
     if (node.nodeType === Node.TEXT_NODE) {
-      if (isCode || node.data !== "\n") colourText(node); // a lone newline is the renderer's, between its tags
-      return;
+      const isBetweenTags = !isCode && node.data === "\n"; // the renderer's own
+      return isBetweenTags ? [node.data] : spansOf(runsOf(node.data));
     }
-    if (node.localName === "pre") cursor += ahead(FENCE).length;
-    if (node.parentNode?.localName === "ol") cursor += ahead(ITEM_NUMBER).length;
-    if (node.classList.contains("task")) cursor += ahead(TASK_BOX).length;
-    if (node.localName === "code") isCode = true;
-    for (const child of [...node.childNodes]) visit(child);
-    if (node.localName === "code") isCode = false;
-    if (node.localName === "a") cursor += ahead(LINK_TARGET).length;
+    const name = node.localName;
+    const attributes = Object.fromEntries(node.getAttributeNames().map(key => [key, node.getAttribute(key)]));
+    if (name === "pre") cursor += ahead(FENCE).length;
+    if (node.parentNode.localName === "ol") cursor += ahead(ITEM_NUMBER).length;
+    if (attributes.class?.startsWith("task")) cursor += ahead(TASK_BOX).length;
+    if (name === "code") isCode = true;
+    const children = treesIn(node);
+    if (name === "code") isCode = false;
+    if (name === "a") cursor += ahead(LINK_TARGET).length;
+    return [decorated(tag(name, attributes, children), node)];
   }
 
-  visit(block);
+  function treesIn(parent) {
+    const trees = [];
+    for (let node = parent.firstChild; node; node = node.nextSibling) trees.push(treesOf(node));
+    return trees.flat();
+  }
+
+  return treesIn(rendered);
 }
 
 export function spansOf(runs) {
-  const spans = document.createDocumentFragment();
-  for (const [source, text] of runs) spans.append(source === "target" ? text : element("span", {className: source}, text));
-  return spans;
+  return runs.map(([source, text]) => (source === "target" ? text : tag("span", {class: source}, [text])));
 }

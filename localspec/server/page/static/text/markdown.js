@@ -1,6 +1,5 @@
 // From a model's Markdown to elements. HTML in it is only text, and an image is only a link.
 
-import {element, iconButton} from "../dom.js";
 import DOMPurify from "../vendor/dompurify/purify.es.mjs";
 import hljs from "../vendor/highlight/highlight.min.js";
 import {Marked} from "../vendor/marked/marked.esm.js";
@@ -8,7 +7,7 @@ import {Marked} from "../vendor/marked/marked.esm.js";
 const MAX_HIGHLIGHTED_LENGTH = 50_000;
 const ALLOWED = {
   ALLOWED_TAGS: "a blockquote br code del em h3 h4 h5 h6 hr li ol p pre span strong table tbody td th thead tr ul".split(" "),
-  ALLOWED_ATTR: ["align", "class", "data-language", "href", "start", "title"],
+  ALLOWED_ATTR: ["align", "class", "data-language", "href", "start"],
   ADD_URI_SAFE_ATTR: ["align", "data-language", "start"],
   ALLOWED_URI_REGEXP: /^(https?:\/\/|mailto:)/i,
   ALLOW_ARIA_ATTR: false,
@@ -70,42 +69,6 @@ export function blocksOf(text) {
   return blocks;
 }
 
-/** Its text is only the model's, until `decorate`. */
 export function render(token) {
-  return element("div", {dir: "auto"}, DOMPurify.sanitize(marked.parser([token]), ALLOWED));
-}
-
-export function decorate(block) {
-  for (const link of block.querySelectorAll("a[href]")) {
-    Object.assign(link, {target: "_blank", rel: "noopener noreferrer", title: link.href});
-  }
-  for (const code of block.querySelectorAll("pre")) {
-    const copy = iconButton("copy", "Copy code");
-    copy.classList.add("copy-code");
-    const bar = element("div", {className: "row"}, element("span", {}, code.dataset.language), copy);
-    wrap(code, element("div", {className: "code", dir: "ltr"}, bar));
-    code.tabIndex = 0; // to scroll it by keyboard
-  }
-  for (const table of block.querySelectorAll("table")) wrap(table, element("div", {className: "table", tabIndex: 0}));
-  for (const formula of block.querySelectorAll(".formula")) typeset(formula);
-}
-
-function wrap(inner, outer) {
-  inner.replaceWith(outer);
-  outer.append(inner);
-}
-
-function typeset(formula) {
-  const tex = formula.textContent;
-  const displayMode = formula.classList.contains("display");
-  try {
-    temml.render(tex, formula, {displayMode, throwOnError: true, trust: false, maxSize: [20, 200]});
-  } catch {
-    formula.replaceChildren(element("code", {}, tex));
-  }
-  // \label and \ref make these, and an id could pass for one of the page's own.
-  for (const node of formula.querySelectorAll("[id], [href]")) {
-    node.removeAttribute("id");
-    node.removeAttribute("href");
-  }
+  return DOMPurify.sanitize(marked.parser([token]), ALLOWED);
 }

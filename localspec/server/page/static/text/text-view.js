@@ -1,8 +1,9 @@
-// Shows a reply's text as it grows. Only its last blocks are rendered again, and only nodes that differ are touched.
+// Shows a reply's text as it grows. Only its last blocks are rendered again.
 
 import {element} from "../dom.js";
-import {colour, spansOf} from "./colours.js";
-import {blocksOf, decorate, render} from "./markdown.js";
+import {coloured, spansOf} from "./colours.js";
+import {blocksOf, render} from "./markdown.js";
+import {patch, tag} from "./tree.js";
 
 const MAX_MARKDOWN_LENGTH = 500_000;
 // More text can change the block before the last too: "2" is a paragraph until "2." joins the list above.
@@ -10,6 +11,7 @@ const OPEN_BLOCKS = 2;
 
 export class TextView {
   node = element("div", {className: "text"});
+  #trees = [];
   #settledBlocks = 0;
   #settledLength = 0;
   #shown = "";
@@ -21,14 +23,9 @@ export class TextView {
     this.#shown = state;
     // At the end it is all rendered once more, for links that are defined after their use.
     if (!isGrowing || length < this.#settledLength) this.#unsettle();
-    if (asSource || length > MAX_MARKDOWN_LENGTH) return this.#showSource(runs);
-    try {
-      this.#showMarkdown(runs);
-    } catch (error) {
-      // Nesting thousands deep overflows the parser's stack.
-      console.warn("A reply is shown as plain text:", error);
-      this.#showSource(runs);
-    }
+    const trees = asSource || length > MAX_MARKDOWN_LENGTH ? this.#asSource(runs) : this.#asMarkdownIfPossible(runs);
+    patch(this.node, this.#trees, trees);
+    this.#trees = trees;
   }
 
   #unsettle() {
@@ -36,27 +33,35 @@ export class TextView {
     this.#settledLength = 0;
   }
 
-  #showSource(runs) {
+  #asSource(runs) {
     this.#unsettle();
-    patchChildren(this.node, [element("div", {className: "verbatim", dir: "auto"}, spansOf(runs))]);
+    return [tag("div", {class: "verbatim", dir: "auto"}, spansOf(runs))];
   }
 
-  #showMarkdown(runs) {
+  #asMarkdownIfPossible(runs) {
+    try {
+      return this.#asMarkdown(runs);
+    } catch (error) {
+      // Nesting thousands deep overflows the parser's stack.
+      console.warn("A reply is shown as plain text:", error);
+      return this.#asSource(runs);
+    }
+  }
+
+  #asMarkdown(runs) {
     const {text, sources} = textFrom(runs, this.#settledLength);
     const blocks = blocksOf(text);
-    const rendered = blocks.map(({token, start}, index) => {
+    const trees = this.#trees.slice(0, this.#settledBlocks);
+    blocks.forEach(({token, start}, index) => {
       const end = blocks[index + 1]?.start;
-      const block = render(token);
-      colour(block, text.slice(start, end), sources.slice(start, end));
-      decorate(block);
-      return block;
+      trees.push(tag("div", {dir: "auto"}, coloured(render(token), text.slice(start, end), sources.slice(start, end))));
     });
-    patchChildren(this.node, rendered, this.#settledBlocks);
     const settled = blocks.length - OPEN_BLOCKS;
     if (settled > 0) {
       this.#settledBlocks += settled;
       this.#settledLength += blocks[settled].start;
     }
+    return trees;
   }
 }
 
@@ -72,30 +77,4 @@ function textFrom(runs, start) {
     while (sources.length < text.length) sources.push(source);
   }
   return {text, sources};
-}
-
-/** Keeps what is equal, so that a selection, a click or a scrolled block survives the next token. */
-function patchChildren(parent, fresh, start = 0) {
-  let old = parent.childNodes[start];
-  for (const node of fresh) {
-    const next = old?.nextSibling;
-    if (!old) parent.append(node);
-    else if (!old.isEqualNode(node)) patch(old, node);
-    old = next;
-  }
-  while (old) {
-    const next = old.nextSibling;
-    old.remove();
-    old = next;
-  }
-}
-
-function patch(old, fresh) {
-  if (old.nodeType === Node.TEXT_NODE && fresh.nodeType === Node.TEXT_NODE && fresh.data.startsWith(old.data)) {
-    old.appendData(fresh.data.slice(old.length));
-  } else if (old.cloneNode().isEqualNode(fresh.cloneNode())) {
-    patchChildren(old, [...fresh.childNodes]);
-  } else {
-    old.replaceWith(fresh);
-  }
 }
