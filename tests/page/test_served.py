@@ -92,9 +92,9 @@ def test_a_server_that_ends_during_a_reply_is_explained_and_nothing_is_lost(page
     expect(box(page)).to_have_value("the next one")
 
 
-def test_a_full_context_is_foreseen_and_the_chat_can_go_on(page, tiny, tmp_path):
-    (grammar := tmp_path / "x.gbnf").write_text('root ::= "x"{1000}')
-    with serving(tiny, "--ctx-size", 256, "--temperature", 0, "--grammar", grammar) as server:
+def test_a_full_context_is_foreseen_and_the_chat_can_go_on(page, tiny):
+    only_x = f"{3 + ord('x')}=1000"
+    with serving(tiny, "--ctx-size", 256, "--temperature", 0, "--logit-bias", only_x) as server:
         page.goto(server.url)
         bodies = requests_of(page)
         choose(page, max_tokens=10)
