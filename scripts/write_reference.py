@@ -26,7 +26,7 @@ _REPLY = [name for name, option in options_of(Settings).items() if option.has_fl
 _KEYWORDS = '''\
 """The options as typed keywords. scripts/write_reference.py writes this file from their declarations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from localspec.data.options import PathOrName

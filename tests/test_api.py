@@ -57,7 +57,7 @@ def test_overlapping_requests_equal_their_solo_runs(model):
         ({"stop": [1]}, "stop must be"),
         ({"logit_bias": {9999: 1}}, "ids end at 261"),
         ({"logit_bias": {"5": 1}}, "a token id"),
-        ({"temprature": 1}, "not 'temprature'"),
+        ({"temprature": 1}, "Did you mean temperature"),
     ],
 )
 def test_a_bad_option_raises_at_the_call(model, options, message):

@@ -4,6 +4,7 @@ import runpy
 import shlex
 import shutil
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -11,8 +12,12 @@ import localspec
 from localspec.cli.main import cli
 from localspec.hub import catalog
 from tests.conftest import ROOT
+from tests.features.test_python_api import CALL
 from tests.support import processes
 from tests.support.stand_in_hub import stand_in_hub
+from tests.support.tiny_embedders import write_embedder
+from tests.support.tiny_models import write_model
+from tests.support.tiny_vision import picture, write_vision_model
 
 PAGES = [ROOT / "README.md", ROOT / "models/README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -21,10 +26,34 @@ def text_of(name):
     return (ROOT / name).read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/python-api.md"])
-def test_the_python_example_runs(name, tiny, capsys):
-    (example,) = re.findall(r"```python\n(.*?)```", text_of(name), re.DOTALL)
-    exec(example.replace('"smollm2"', repr(str(tiny))), {})
+EXAMPLES = {
+    f"{page.name}-{number}": example
+    for page in PAGES
+    for number, example in enumerate(re.findall(r"```python\n(.*?)```", text_of(page), re.DOTALL), 1)
+}
+# What stands in for each model that the examples name.
+MODELS = {
+    "smollm2": write_model,
+    "qwen3-4b": partial(write_model, script=CALL),
+    "SmolVLM": write_vision_model,
+    "all-MiniLM": write_embedder,
+    "ms-marco": partial(write_embedder, reranks=True),
+}
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_each_python_example_runs(name, tmp_path, monkeypatch, capsys):
+    load = localspec.load
+
+    def load_a_stand_in(model, **options):
+        (write,) = [write for start, write in MODELS.items() if model.startswith(start)]
+        return load(write(tmp_path / "model.gguf"), **{"max_tokens": 100, "threads": 1, "seed": 1, **options})
+
+    monkeypatch.setattr(localspec, "load", load_a_stand_in)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "photo.jpg").write_bytes(picture(file_format="JPEG"))
+    (tmp_path / "example.py").write_text(EXAMPLES[name], encoding="utf-8")
+    runpy.run_path("example.py", run_name="__main__")
     assert capsys.readouterr().out.strip()
 
 

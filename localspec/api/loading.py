@@ -10,15 +10,17 @@ import numpy as np
 
 from localspec.api import timing
 from localspec.api.drafts import Draft, head_draft, layers_of, model_draft, passes_its_trial, unless_it_fails
+from localspec.api.embedding import Embedder, load_embedder
 from localspec.api.planning import plan_load
 from localspec.api.priming import Primer
 from localspec.api.saving import open_disk_cache
 from localspec.backend import devices, fit, trial
 from localspec.backend.context import Context
-from localspec.backend.header import Header
+from localspec.backend.header import Header, read_header
 from localspec.backend.heads import HeadSpec
 from localspec.backend.model import Weights
 from localspec.backend.unused_gpu import unused_gpu
+from localspec.backend.vocabulary import Vocabulary
 from localspec.chat.prompter import Prompter
 from localspec.chat.template import CHATML, ChatTemplate
 from localspec.contracts.backend import Chunk
@@ -59,6 +61,10 @@ class LoadedModel(NamedTuple):
     defaults: Mapping[str, Any]  # the model's own, for `Settings.over`
     primer: Primer | None  # if the prior is of use
 
+    @property
+    def tokenizer(self) -> Vocabulary:
+        return self.weights[0].vocabulary
+
     def check_files(self) -> None:
         for each in self.weights:
             each.watch.check()
@@ -73,6 +79,15 @@ def load_model(
     models = models or model_files(options)
     with waiting("Loading the model"):
         return _load(options, resources, models, fit.Budget.measure(options, offered), template_source, may_crash)
+
+
+def load_any_model(options: LoadOptions, resources: ExitStack) -> LoadedModel | Embedder:
+    _read_template(options)  # these two report their trouble before any download
+    fit.offered_devices(options)
+    models = model_files(options)
+    if read_header(models.target, skim=True, any_task=True).task == "generate":
+        return load_model(options, resources, models)
+    return load_embedder(options, resources, models)
 
 
 def _load(

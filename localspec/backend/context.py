@@ -16,6 +16,7 @@ from localspec.backend.native import FloatRows, get_logits, ggml, llama
 from localspec.backend.opening import batch_size, check_pass, context_parameters, open_context, open_session
 from localspec.backend.snapshots import snapshot_count
 from localspec.backend.taps import Taps
+from localspec.backend.windows import SPARE_WINDOWS
 from localspec.contracts.backend import Chunk, ChunkResult, Logits, shared_prefix
 from localspec.contracts.saving import ImageSpan, SavedSequence
 from localspec.data.request import MAX_DRAFT_TOKENS
@@ -55,7 +56,7 @@ class Context:
         max_width = max(self.batch_size, min(projector.max_cells_in_one_pass, size) if projector else 0)
         self._max_rows = min(self.batch_size, sequences * (MAX_DRAFT_TOKENS + 1))
         # llama.cpp wants a row for each sequence.
-        can_branch = takes_drafts and not weights.is_recurrent
+        can_branch = takes_drafts and not (weights.is_recurrent or placement.has_short_windows)
         self.max_branches = min(_MAX_BRANCHES, max(self._max_rows - sequences, 0)) if can_branch else 0
         self._cells = Cells(sequences)
         self._uncommitted: dict[int, tuple[Sequence[int], list[int]]] = {}  # the last pass's drafts, and their lanes
@@ -66,8 +67,11 @@ class Context:
         params = context_parameters(placement, size, threads, self.session)
         params.n_batch = params.n_ubatch = max_width
         params.n_seq_max = sequences + self.max_branches
+        if placement.has_short_windows:
+            params.swa_full = False
+            params.n_seq_max += SPARE_WINDOWS
         params.kv_unified = bool(placement.isa) or params.n_seq_max > 1
-        params.n_outputs_max = self._max_rows
+        params.n_outputs_max = max(self._max_rows, params.n_seq_max)
         params.type_k = params.type_v = ggml.type_ids[cache_type]
         params.n_rs_seq = snapshot_count(weights.header, placement, sequences) if takes_drafts else 0
         try:
@@ -97,7 +101,7 @@ class Context:
         return self._cells.used(sequences)
 
     def copy(self, source: int, destination: int) -> bool:
-        if self._checkpoints:
+        if self._checkpoints or self.weights.placement.has_short_windows:
             return False
         self._drop_uncommitted()
         self._truncate(destination, 0)

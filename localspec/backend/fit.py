@@ -12,6 +12,7 @@ from localspec.backend.header import Header
 from localspec.backend.heads import HeadSpec
 from localspec.backend.memory import Footprint, Need
 from localspec.backend.placement import Offload, Placement, layer_count, place, second_copy_bytes
+from localspec.backend.windows import window_layers
 from localspec.data.options import MAX_DEFAULT_CONTEXT, MIN_CONTEXT, LoadOptions
 from localspec.errors import ModelError
 from localspec.system.files import size_text
@@ -64,6 +65,12 @@ def plan(
     wanted = options.ctx_size or _trained_context(target, MAX_DEFAULT_CONTEXT)
     shortest = options.ctx_size or min(wanted, _MIN_DEFAULT_CONTEXT)
     chosen = fitter.longest(shortest, fitter.on_gpu_if_shorter(wanted), budget.ram)
+    if window_layers(target) and not isinstance(draft, HeadSpec):  # a head may read the target's cache
+        short = _Fitter(options, budget, target, draft, extra_ram, has_short_windows=True)
+        other = short.longest(shortest, short.on_gpu_if_shorter(wanted), budget.ram)
+        if not chosen or _merit(other) > _merit(chosen):
+            fitter = short
+            chosen = other
     if not chosen and draft and options.draft == "auto":
         log.warning("There is no room for the draft %s beside the model, so it is left out.", _name_of(draft))
         return plan(options, budget, target, None, extra_ram=extra_ram)
@@ -74,11 +81,18 @@ def plan(
     if not chosen:
         raise fitter.refusal(shortest)
     chosen = fitter.with_second_copies(chosen)
+    if fitter.has_short_windows:
+        chosen = replace(chosen, target=replace(chosen.target, has_short_windows=True))
+        log.info("To fit in memory, sliding-window layers keep only their window. Going far back reads a prompt again.")
     if chosen.context_size < wanted:
         log.warning("The context is %s tokens, to fit in memory. --ctx-size sets it.", f"{chosen.context_size:,}")
     if budget.devices and not chosen.target.offload and fitter.asked_layers != 0:
         log.warning("Not one layer fits on %s, so the model runs on the CPU.", budget.devices[-1].description)
     return chosen
+
+
+def _merit(plan: Plan | None) -> tuple[int, ...]:
+    return (plan.target.gpu_layers, -plan.target.cpu_expert_layers, plan.context_size) if plan else ()
 
 
 def _trained_context(header: Header, max_size: int) -> int:
@@ -100,8 +114,16 @@ def _without_a_second_copy(header: Header, kernel: str, offload: Offload, cpu_ex
 
 class _Fitter:
     def __init__(
-        self, options: LoadOptions, budget: Budget, target: Header, draft: Header | HeadSpec | None, extra_ram: int
+        self,
+        options: LoadOptions,
+        budget: Budget,
+        target: Header,
+        draft: Header | HeadSpec | None,
+        extra_ram: int,
+        *,
+        has_short_windows: bool = False,
     ) -> None:
+        self.has_short_windows = has_short_windows
         self._extra_ram = extra_ram
         self._options = options
         self._budget = budget
@@ -153,7 +175,9 @@ class _Fitter:
         ways = []
         if shorter := self.longest(min(context_size, _CONTEXT_STEP), context_size, ram):
             ways.append(f"--ctx-size {shorter.context_size}")
-        alone = _Fitter(options, self._budget, self._target, None, self._extra_ram)
+        alone = _Fitter(
+            options, self._budget, self._target, None, self._extra_ram, has_short_windows=self.has_short_windows
+        )
         if self._draft and alone.longest(context_size, context_size, ram):
             ways.append("--draft none")
         if failed.ram <= ram:
@@ -262,4 +286,5 @@ class _Fitter:
 
     def _need(self, header: Header, placement: Placement, context_size: int) -> Need:
         cache_type = self._options.cache_type if header is self._target else "f16"
+        placement = replace(placement, has_short_windows=self.has_short_windows and header is self._target)
         return self._footprints[id(header)].need(placement, context_size, self._options.sequences, cache_type)

@@ -10,6 +10,7 @@ from localspec.backend.heads import HeadSpec
 from localspec.backend.opening import batch_size
 from localspec.backend.placement import Placement, layer_count
 from localspec.backend.snapshots import resident_states, state_bytes
+from localspec.backend.windows import short_window_cells, window_layers
 from localspec.contracts.head import MAX_WAITING_STATES
 from localspec.data.request import MAX_DRAFT_TOKENS
 
@@ -45,6 +46,7 @@ class Footprint:
         self._takes_drafts = takes_drafts
         self._header = header
         self._head = head
+        self._window_layers = set(window_layers(header))
         self._layers = [_Layer() for _ in range(layer_count(header))]
         self._embeddings = 0  # they stay in RAM
         shapes: list[dict[str, tuple[int, ...]]] = [{} for _ in self._layers]
@@ -71,13 +73,16 @@ class Footprint:
 
     def need(self, placement: Placement, context_size: int, sequences: int, cache_type: str) -> Need:
         header = self._header
-        cells = math.ceil(context_size / _CELL_PADDING) * _CELL_PADDING
+        batch = batch_size(placement, context_size)
+        cells = _padded(context_size)
+        window_cells = min(_padded(short_window_cells(header, sequences, batch)), cells)
+        short_layers = self._window_layers if placement.has_short_windows else ()
         states = sequences * (resident_states(header, placement, sequences) if self._takes_drafts else 1)
         sizes = []
         for index, layer in enumerate(self._layers):
             number_bytes = _CACHE_BYTES[cache_type if index < header.layers else "f16"]
-            sizes.append(layer.weights + int(layer.cache_width * cells * number_bytes) + int(layer.state * states))
-        batch = batch_size(placement, context_size)
+            its_cells = window_cells if index in short_layers else cells
+            sizes.append(layer.weights + int(layer.cache_width * its_cells * number_bytes) + int(layer.state * states))
         working = 0
         outputs = 0
         if not header.is_only_a_head:
@@ -113,6 +118,10 @@ class Footprint:
         activations = _FLOAT * batch * (3 * widest + 4 * header.number("embedding_length"))
         inputs = batch * (2 * cells + _FLOAT * header.number("embedding_length"))  # with the attention mask
         return max(activations, logits) + inputs * input_copies
+
+
+def _padded(cells: int) -> int:
+    return math.ceil(cells / _CELL_PADDING) * _CELL_PADDING
 
 
 def _hidden_state_bytes(head: HeadSpec, batch: int, context_size: int, sequences: int) -> int:

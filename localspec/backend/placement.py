@@ -29,6 +29,7 @@ class Placement:
     isa: str | None = None
     why_not_our_kernels: str = ""
     cpu_expert_layers: int = 0  # the first this many keep their experts on the CPU, even if they are offloaded
+    has_short_windows: bool = False  # see windows.py
 
     @property
     def gpu_layers(self) -> int:

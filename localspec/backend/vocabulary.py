@@ -21,6 +21,7 @@ from localspec.system.interrupts import interrupts_deferred
 _TURNS_AT_ONCE = 128
 _RUN = re.compile(r"[^\W\d_]+|\d+|[\W_]+")
 _HALF_A_RUN = 2048
+_SPECIAL = llama.LLAMA_TOKEN_ATTR_CONTROL | llama.LLAMA_TOKEN_ATTR_USER_DEFINED
 _SPACES = " \t\n\r\f\v"
 
 
@@ -170,6 +171,17 @@ class Vocabulary:
             if length >= 0:
                 return out.raw[:length]
             room = -length
+
+    def text_of(self, tokens: Sequence[int]) -> str:
+        """With control tokens spelled out, and without the spaces that this tokenizer puts before texts."""
+        adds_a_space = b"".join(map(self.piece, self._tokenize("a"))).startswith(b" ")
+        is_at_a_start = True
+        pieces = []
+        for token in tokens:
+            piece = self.piece(token, special=True)
+            pieces.append(piece.removeprefix(b" ") if adds_a_space and is_at_a_start else piece)
+            is_at_a_start = bool(self._attributes[token] & _SPECIAL)
+        return b"".join(pieces).decode(errors="replace")
 
     def is_end(self, token: int) -> bool:
         return bool(llama.llama_vocab_is_eog(self._handle, token))

@@ -27,6 +27,7 @@ log = logging.getLogger("localspec")
 def worker(host: str, port: int, threads: int | None) -> None:
     """Lend this machine's GPUs, or else its CPU, to a localspec that names it in --rpc."""
     from localspec.backend import devices, rpc
+    from localspec.backend.unused_gpu import unused_gpu
 
     rpc.require()
     # llama.cpp opens the port itself, and would not say why it could not.
@@ -35,7 +36,7 @@ def worker(host: str, port: int, threads: int | None) -> None:
             raise LocalspecError(f"{host} is not an IPv4 address, which llama.cpp's protocol needs. Check --host.")
         address, port = trial.getsockname()
     served = devices.gpus() or [devices.cpu()]
-    if advice := devices.unused_gpu():
+    if advice := unused_gpu():
         log.warning("%s", advice)
     arguments = address, port, served, threads or devices.default_threads()
     serving = threading.Thread(target=rpc.serve, args=arguments, daemon=True)

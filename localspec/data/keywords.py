@@ -1,6 +1,6 @@
 """The options as typed keywords. scripts/write_reference.py writes this file from their declarations."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict
 
 from localspec.data.options import PathOrName
@@ -29,9 +29,9 @@ class RequestOptions(TypedDict, total=False):
     max_tokens: int | None
     stop: str | Sequence[str]
     prediction: str
-    json_schema: Mapping[str, Any] | None
+    json_schema: Mapping[str, Any] | type[Any] | None
     grammar: str
-    tools: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any] | Callable[..., Any]]
     tool_choice: str | Mapping[str, Any]
     parallel_tool_calls: bool
     logprobs: int | None

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any, TypedDict
 
 from localspec.data.checks import checked_object, invalid
-from localspec.data.images import MAX_IMAGES, ImageSource, as_image
+from localspec.data.events import Reply, ToolCall
+from localspec.data.images import IMAGE_PLACE, MAX_IMAGES, ImageSource, as_image, from_base64
 from localspec.errors import InvalidInputError
 
 MAX_MESSAGES = 100_000
@@ -23,14 +24,14 @@ class _Turn(TypedDict):
 class Message(_Turn, total=False):
     """One turn of a conversation. `images` are paths or bytes, and the other keys are those of OpenAI's chat API."""
 
-    tool_calls: Sequence[Mapping[str, Any]]
+    tool_calls: Sequence[Mapping[str, Any] | ToolCall]
     tool_call_id: str
     name: str
     reasoning_content: str
     images: Sequence[ImageSource]
 
 
-def as_messages(messages: str | Sequence[Mapping[str, Any]]) -> list[Message]:
+def as_messages(messages: str | Sequence[Mapping[str, Any] | Reply]) -> list[Message]:
     if isinstance(messages, str):
         messages = [Message(role="user", content=messages)]
     if not isinstance(messages, Sequence) or not 0 < len(messages) <= MAX_MESSAGES:
@@ -42,6 +43,11 @@ def as_messages(messages: str | Sequence[Mapping[str, Any]]) -> list[Message]:
 
 
 def _checked_message(name: str, message: object) -> Message:
+    if isinstance(message, Reply):
+        turn = {"content": message.text, "reasoning_content": message.thinking, "tool_calls": message.tool_calls}
+        message = {"role": "assistant", **turn}
+    if isinstance(message, Mapping) and "content" in message and not isinstance(message["content"], str):
+        message = _with_content_as_text(name, message)
     calls = message.get("tool_calls") if isinstance(message, Mapping) else None
     if calls and isinstance(message, Mapping) and message.get("content") is None:
         message = {**message, "content": ""}
@@ -62,8 +68,34 @@ def _checked_message(name: str, message: object) -> Message:
     return checked
 
 
+def _with_content_as_text(name: str, message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For a tool's result as the function gave it, or a list of parts as in OpenAI's chat API."""
+    content = message["content"]
+    if message.get("role") == "tool":
+        from pydantic_core import to_json
+
+        with suppress(ValueError):  # it holds itself
+            return {**message, "content": to_json(content, serialize_unknown=True).decode()}
+    if not isinstance(content, list):
+        return message
+    texts = []
+    images = []
+    for index, part in enumerate(content):
+        match part:
+            case {"type": "text", "text": str(text)}:
+                texts.append(text)
+            case {"type": "image_url", "image_url": str(url) | {"url": str(url)}} if not message.get("images"):
+                texts.append(IMAGE_PLACE)
+                images.append(from_base64(f"{name}.content[{index}]", url))
+            case _:
+                raise invalid(f"{name}.content[{index}]", "a part of type text or image_url", part)
+    return {**message, "content": "\n".join(texts), "images": images or message.get("images")}
+
+
 def _checked_call(name: str, call: object) -> dict[str, Any]:
     """A model's own broken call comes back in the history, and must not end the conversation."""
+    if isinstance(call, ToolCall):
+        call = {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(call, Mapping) or not isinstance(function, Mapping):
         raise invalid(name, "an object with a 'function'", call)
@@ -84,6 +116,10 @@ def checked_tools(tools: object) -> tuple[dict[str, Any], ...]:
         raise invalid("tools", f"a list of at most {MAX_TOOLS} tools", tools)
     functions = []
     for index, tool in enumerate(tools):
+        if callable(tool):
+            from localspec.data.python_types import tool_of
+
+            tool = tool_of(f"tools[{index}]", tool)
         function = tool.get("function") if isinstance(tool, Mapping) else None
         if not isinstance(function, Mapping) or not function.get("name") or not isinstance(function["name"], str):
             raise invalid(f"tools[{index}]", "an object with a 'function' that has a 'name'", tool)

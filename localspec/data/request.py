@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_origin
 
 from localspec.data.checks import MAX_SCHEMA_LENGTH, check_choice, check_integer, check_number, checked_object, invalid
 from localspec.data.declarations import SWITCH, TEXT, UNCHECKED, Declared, Kind, integer, number, option, options_of
@@ -85,6 +85,14 @@ def _checked_grammar(name: str, grammar: object) -> str:
     if not isinstance(grammar, str) or len(grammar) > MAX_SCHEMA_LENGTH:
         raise invalid(name, f"a string of at most {MAX_SCHEMA_LENGTH:,} characters", grammar)
     return grammar
+
+
+def _checked_schema(name: str, schema: object) -> dict[str, Any]:
+    if isinstance(schema, type) or get_origin(schema):
+        from localspec.data.python_types import schema_of
+
+        schema = schema_of(name, schema)
+    return checked_object(name, schema)
 
 
 _OBJECT = Kind(checked_object)
@@ -169,7 +177,12 @@ class Settings(Declared):
     )
     prediction: str = option("", TEXT, "Text that the answer should mostly repeat. It only adds speed.", has_flag=False)
     json_schema: Mapping[str, Any] | None = option(
-        None, _OBJECT, "A JSON Schema that the answer must follow.", has_flag=False, on_routes=True
+        None,
+        Kind(_checked_schema),
+        "A JSON Schema that the answer must follow.",
+        has_flag=False,
+        on_routes=True,
+        hint="Mapping[str, Any] | type[Any] | None",
     )
     grammar: str = option(
         "", Kind(_checked_grammar), "A GBNF grammar that the answer must follow.", has_flag=False, on_routes=True
@@ -177,8 +190,9 @@ class Settings(Declared):
     tools: Sequence[Mapping[str, Any]] = option(
         (),
         Kind(lambda _name, tools: checked_tools(tools)),
-        "Functions that the model may call, in the form of OpenAI's chat API.",
+        "Functions that the model may call: typed Python functions, or objects as in OpenAI's chat API.",
         has_flag=False,
+        hint="Sequence[Mapping[str, Any] | Callable[..., Any]]",
     )
     tool_choice: str | Mapping[str, Any] = option(
         "auto", UNCHECKED, "auto (default), none, required, or an object that names a function.", has_flag=False

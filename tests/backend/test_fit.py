@@ -155,4 +155,4 @@ def test_a_gpu_that_the_build_cannot_use_is_not_passed_over_in_silence(tiny, mon
     localspec.load(tiny, gpu_layers=0).close()
     assert caplog.text == ""
     localspec.load(tiny).close()
-    assert re.search(r"NVIDIA GPU is unused.*-DGGML_CUDA=ON.* pip install .*llama-cpp-python==", caplog.text)
+    assert re.search(r"NVIDIA GPU is unused.* -m localspec.install", caplog.text)

@@ -32,22 +32,22 @@ def write_lora(path, seed=0, rank=16, architecture="llama", adapted=ADAPTED, key
     return path
 
 
-@pytest.mark.parametrize("kernel", ["auto", "off"])
-def test_scaled_adapters_give_what_merged_weights_do(engine_for, tmp_path, kernel):
+@pytest.mark.parametrize(("kernel", "rank"), [("auto", 8), ("auto", 16), ("auto", 20), ("off", 8)])
+def test_scaled_adapters_give_what_merged_weights_do(engine_for, tmp_path, kernel, rank):
     base, merged = (write_model(tmp_path / name, weights="f32") for name in ("base.gguf", "merged.gguf"))
     for tensor in gguf.GGUFReader(merged, "r+").tensors:
         for seed, scale in ((0, 1), (1, -0.5)) if tensor.name in ADAPTED else ():
-            a, b = factors(ADAPTED[tensor.name], seed, 16)
+            a, b = factors(ADAPTED[tensor.name], seed, rank)
             tensor.data[...] += scale / 2 * b @ a
             tensor.data.flush()
-    loras = [write_lora(tmp_path / "a.gguf"), f"{write_lora(tmp_path / 'b.gguf', 1)}:-0.5"]
-    adapted = run(engine_for(base, lora=loras, kernel=kernel), "Hello", **PLAIN)
+    loras = [write_lora(tmp_path / "a.gguf", 0, rank), f"{write_lora(tmp_path / 'b.gguf', 1, rank)}:-0.5"]
+    adapted = run(engine_for(base, lora=loras, kernel=kernel, threads=2), "Hello", **PLAIN)
     np.testing.assert_allclose(logprobs(adapted), logprobs(run(engine_for(merged), "Hello", **PLAIN)), atol=0.01)
     assert adapted.tokens != run(engine_for(base), "Hello", **PLAIN).tokens
 
 
 @needs_kernels
-@pytest.mark.parametrize("rank", [16])
+@pytest.mark.parametrize("rank", [1, 8, 16, 20])
 def test_drafts_leave_an_adapted_models_text_unchanged(tiny, tmp_path, rank):
     lora = write_lora(tmp_path / "a.gguf", rank=rank)
     with localspec.load(tiny, draft=tiny, lora=lora, threads=1, gpu_layers=0, lookup=False) as model:

@@ -253,12 +253,42 @@ void multiply_floats(Session &session, const Tensor *weights, Format format, con
     });
 }
 
+// An adapter's rank may be any number. Its few rows are copied with zeros up to a whole vector, as are the tokens.
+void multiply_padded(Session &session, const Tensor *weights, Format format, const Batch &batch, Worker worker) {
+    const int64_t columns = divide_up(weights->ne[0], kWidestVector) * kWidestVector;
+    const size_t row_bytes = columns * weights->nb[0];
+    const int64_t first = worker.share_begin(weights->ne[1], worker.index);
+    const int64_t rows = worker.share_begin(weights->ne[1], worker.index + 1) - first;
+    thread_local std::vector<char> padded_rows;
+    thread_local std::vector<float> padded_tokens;
+    thread_local std::vector<const void *> inputs;
+    thread_local std::vector<float *> outputs;
+    for (const Batch::Group &group : batch.groups) {
+        padded_rows.assign(rows * row_bytes, 0);
+        for (int64_t row = 0; row < rows; row++)
+            std::copy_n(weights->data + group.expert * weights->nb[2] + (first + row) * weights->nb[1],
+                        weights->ne[0] * weights->nb[0], &padded_rows[row * row_bytes]);
+        padded_tokens.assign(group.count * columns, 0);
+        inputs.clear();
+        outputs.clear();
+        for (int t = 0; t < group.count; t++) {
+            std::copy_n(batch.inputs[group.first + t], weights->ne[0], &padded_tokens[t * columns]);
+            inputs.push_back(&padded_tokens[t * columns]);
+            outputs.push_back(batch.outputs[group.first + t] + first);
+        }
+        session.isa.multiply_floats[static_cast<int>(format) - kQuantizedFormats](
+            {padded_rows.data(), row_bytes, 0, rows, columns, inputs.data(), outputs.data(), group.count});
+    }
+}
+
 void run_product(Session &session, Tensor *node, Worker worker) {
     const auto params = params_of<Params>(node);
     thread_local Batch batch;
     batch.read(node);
     if (params.matrix)
         QuantizedProduct(session, node->src[0], params, batch, worker).run();
+    else if (node->src[0]->ne[0] % kWidestVector != 0)
+        multiply_padded(session, node->src[0], params.format, batch, worker);
     else
         multiply_floats(session, node->src[0], params.format, batch, worker);
 }
@@ -311,7 +341,7 @@ bool take_product(Session &session, Tensor *node) {
         token_bytes = weights->ne[0] / layout.columns() * layout.input_bytes();
         if (!(params.matrix = matrix_for(session, weights, layout)))
             return false;
-    } else if (weights->ne[0] % kWidestVector != 0) {
+    } else if (weights->ne[0] % kWidestVector != 0 && !std::strstr(weights->name, ".lora_")) {
         return false;
     } else if (paired_kernels(session, weights, params.format)) {
         token_bytes = 2 * weights->ne[0];
