@@ -166,14 +166,3 @@ class LoadOptions(Declared):
     @property
     def workers(self) -> list[str]:
         return _endpoints(self.rpc)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerOptions:
-    host: str
-    port: int
-    api_key: str | None
-    allowed_hosts: Sequence[str]
-    allowed_origins: Sequence[str]
-    idle_seconds: float | None
-    ping_seconds: float | None
