@@ -5,8 +5,6 @@ import math
 import os
 import platform
 import re
-import shutil
-import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -76,35 +74,6 @@ def gpus() -> list[Device]:
 
 def cpu() -> Device:
     return Device.behind(_devices(_CPU)[0])
-
-
-def unused_gpu() -> str | None:
-    """Why a GPU that this machine has is out of llama.cpp's reach, and the command that mends it."""
-    if _devices(_GPU, _INTEGRATED_GPU):
-        return None
-    if _is_apple_silicon():
-        return f"This Mac's GPU is unused: llama.cpp was built without Metal. {rebuild_advice('-DGGML_METAL=ON')}"
-    if not shutil.which("nvidia-smi") or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return None
-    if ggml.backend_reg_by_name(b"CUDA"):
-        return "The NVIDIA GPU is unused: CUDA finds no device. Check the driver with nvidia-smi."
-    return (
-        "The NVIDIA GPU is unused: llama.cpp was built without CUDA. With the CUDA toolkit installed: "
-        + _rebuild_command("-DGGML_CUDA=ON")
-    )
-
-
-def rebuild_advice(*flags: str) -> str:
-    return f"Rebuild it with: {_rebuild_command(*flags)}"
-
-
-def _rebuild_command(*flags: str) -> str:
-    arguments = " ".join(["-DLLAVA_BUILD=OFF", "-DGGML_RPC=ON", *flags])
-    install = (
-        f'"{sys.executable}" -m pip install --force-reinstall --no-deps --no-cache-dir '
-        f"--no-binary llama-cpp-python llama-cpp-python=={llama.__version__}"
-    )
-    return f'$env:CMAKE_ARGS="{arguments}"; & {install}' if os.name == "nt" else f'CMAKE_ARGS="{arguments}" {install}'
 
 
 def _is_apple_silicon() -> bool:

@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 
@@ -150,7 +151,7 @@ def test_a_containers_memory_limit_counts(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(bool(devices.gpus()) or psutil.MACOS, reason="this machine has a GPU")
 def test_a_gpu_that_the_build_cannot_use_is_not_passed_over_in_silence(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(devices.shutil, "which", lambda name: name == "nvidia-smi")
+    monkeypatch.setattr(shutil, "which", lambda name: name == "nvidia-smi")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     localspec.load(tiny, gpu_layers=0).close()
     assert caplog.text == ""
