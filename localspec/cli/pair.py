@@ -121,7 +121,10 @@ def _print_result(result: "PairResult") -> None:
     print_paragraph(f"The model accepts {result.acceptance:.0%} of this draft's guesses at the next token.")
     found = f"With this draft the model runs at {result.speed_up_over_lookup:.2f}x the speed of lookup alone"
     if result.is_useful:
-        verdict = f"useful. {found}. From now on chat and serve take it by default, unless another measures faster."
+        verdict = (
+            f"useful. {found}. From now on chat and serve take it by default, if `localspec list` shows it and no "
+            "other measures faster."
+        )
     else:
         verdict = (
             f"not useful. {found}, and it takes {USEFUL_SPEED_UP}x to count. From now on chat and serve use it only if "

@@ -172,6 +172,7 @@ def test_a_named_chat_brings_its_options_and_never_a_download(tiny, tmp_path):
     assert "maker/big, which is not on this machine" in localspec(*command, env={"HF_HUB_OFFLINE": "1"}).stderr
     for flags, tokens in ([], 3), (["--max-tokens", 5], 5):
         assert json.loads(localspec(*command, tiny, *flags).stdout)["usage"]["completion_tokens"] == tokens
+    assert "takes a .json file or nothing" in localspec("run", tiny, "--continue", "And then?", stdin=b"hi").stderr
     path.write_text("mine")
     assert "is not a chat" in localspec(*command, tiny).stderr
     assert path.read_text() == "mine"

@@ -81,6 +81,8 @@ def test_a_turn_cut_in_its_thinking_stays_and_can_be_retried(start, thinker):
     assert chat.session.conversation.messages() == [{"role": "user", "content": "hi"}]
     chat.type("/set max_tokens default", "/retry")
     assert chat.texts == ["hi", agent.ANSWER]
+    assert "The earlier reply stays" in chat.type("/set max_tokens 2", "/retry")
+    assert chat.texts == ["hi", agent.ANSWER]
 
 
 def test_think_reaches_the_template_and_hiding_only_hides(start, thinker):

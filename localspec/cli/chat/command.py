@@ -158,8 +158,10 @@ def _resumed(name: str | None, model: str | None) -> tuple[KeptFile | None, Conv
     if name is None:
         return None, Conversation(), model
     is_named = model is not None and not is_from_a_variable("model")
-    if name != _LATEST and not is_named and not is_a_chats_name(name):  # as in `chat --continue smollm2`
-        model = name
+    if name != _LATEST and not is_a_chats_name(name):
+        if is_named:
+            raise click.UsageError(f"--continue takes a .json file or nothing, not {name[:100]!r}. Put it last.")
+        model = name  # as in `chat --continue smollm2`
         name = _LATEST
         is_named = True
     kept = KeptFile.latest() if name == _LATEST else KeptFile(files.expand(name))

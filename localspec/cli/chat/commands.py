@@ -22,6 +22,7 @@ from localspec.cli.list_models import list_models
 from localspec.cli.model_options import announce
 from localspec.errors import InvalidInputError
 
+_QUOTED_LENGTH = 50
 _KEYS = '''\
 Enter sends. For several lines, paste them, use Alt-Enter, or put """ before and after.
 Drag a file in, or write @FILE, to attach it. Tab completes commands, options and files.
@@ -73,7 +74,12 @@ def _last_question(session: Session, verb: str) -> int:
 
 def _retry(session: Session, _: str) -> None:
     turns = session.conversation.turns
-    shown = session.answer(turns[: _last_question(session, "retry") + 1])
+    at = _last_question(session, "retry")
+    shown = session.answer(turns[: at + 1])
+    if not shown.text and any(turn["content"] for turn in turns[at + 1 :]):
+        session.conversation.turns = turns
+        note("The earlier reply stays.")
+        return
     note_if_unanswered(shown)
     settings = session.model.settings
     if shown.text and shown.text == turns[-1]["content"]:
@@ -98,11 +104,12 @@ def _undo(session: Session, _: str) -> None:
         return
     conversation = session.conversation
     at = _last_question(session, "undo")
-    last_line = conversation.turns[at]["content"].rpartition("\n")[2]
+    last_line = conversation.turns[at]["content"].rpartition("\n")[2].strip("`")  # not an attached file's fence
     del conversation.turns[at:]
     if conversation.dropped >= at:
         conversation.dropped = 0
-    note(f'Took back "{textwrap.shorten(last_line[:200], 50, placeholder="...")}" and its reply.')
+    quoted = f'"{last_line[:_QUOTED_LENGTH]}{"..." * (len(last_line) > _QUOTED_LENGTH)}"'
+    note(f"Took back {quoted if last_line else 'the last message'} and its reply.")
 
 
 def _clear(session: Session, _: str) -> None:
@@ -144,7 +151,7 @@ def _save(session: Session, name: str) -> None:
         kept = session.kept or KeptFile.new()
         kept.save(session.conversation)
         session.kept = kept
-        note(f"Saved {count} messages to {kept.path}, and later ones will be too.")
+        note(f"{f'Saved {count} messages. ' * bool(count)}This chat is saved after each reply, in {kept.path}.")
         note(f"To go on another day: localspec chat --continue{'' if kept.is_in_the_store else f' {kept.path}'}")
         return
     if os.path.lexists(path):
