@@ -102,10 +102,10 @@ def _conclusions(report: Findings, options: LoadOptions) -> Iterator[str]:
         yield _on_the_speed(report, options)
     else:
         embeds = report["task"] == "embed"
-        kind = "an embedding model: it turns texts into vectors" if embeds else "a reranking model: it scores texts"
+        kind = "an embedding model, which turns texts into vectors" if embeds else "a reranker, which scores texts"
         yield (
-            f"The model loads and runs. It is {kind} and writes none, so there is no chat and nothing to draft. To "
-            f"serve it at /v1/{'embeddings' if embeds else 'rerank'}:\n  {command_line('serve', options.model)}"
+            f"The model loads and runs. It is {kind}. It writes no text, so there is no chat and nothing to "
+            f"draft. To serve it at /v1/{'embeddings' if embeds else 'rerank'}:\n  {command_line('serve', options.model)}"
         )
     if report["unused_gpu"]:
         yield report["unused_gpu"].replace(" run: ", " run:\n  ", 1)

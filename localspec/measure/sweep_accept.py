@@ -67,9 +67,9 @@ def sweep(engine: Engine, settings: Settings, prompts: Sequence[Prompt], seconds
 
 
 def _verdict(data: dict[str, Any]) -> str:
-    """It names a rule only if the whole interval of its speed lies above exact's."""
+    """It names a rule only if it relaxed a token, and the whole interval of its speed lies above exact's."""
     exact, *others = data["rows"]
-    faster = [row for row in others if (row["speed_over_exact"]["low"] or 0) > 1]
+    faster = [row for row in others if row["relaxed_share"] and (row["speed_over_exact"]["low"] or 0) > 1]
     if not faster:
         return "No rule was clearly faster than exact, the default, so keep that. More --seconds tell smaller gains."
     best = max(faster, key=lambda row: row["speed_over_exact"]["value"])

@@ -3,11 +3,14 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
+
 from localspec import load
 from localspec.cli.model_options import describe
 from localspec.data.request import Settings
 from tests.support.contexts import needs_kernels
 from tests.support.processes import localspec
+from tests.support.tiny_embedders import write_embedder
 from tests.support.tiny_models import write_model
 from tests.support.tiny_vision import projector_of, write_vision_model
 
@@ -59,6 +62,15 @@ def test_the_start_up_line_names_adapters_and_the_projector(tiny):
 def test_a_projector_is_named(tmp_path):
     path = write_vision_model(tmp_path / "m.gguf")
     assert f"Images              read with {projector_of(path)}\n" in doctor(path)
+
+
+@pytest.mark.parametrize(("reranks", "route"), [(False, "/v1/embeddings"), (True, "/v1/rerank")])
+def test_a_model_that_writes_no_text(tmp_path, reranks, route):
+    path = write_embedder(tmp_path / "m.gguf", reranks=reranks)
+    text = doctor(path)
+    assert route in text
+    assert [row for row in ("Draft", "Chat format", "Same text") if f"\n{row}" in text] == []
+    assert "which writes no text" in localspec("chat", path, "-p", "hi").stderr
 
 
 def test_a_cache_type_that_the_model_cannot_have(tmp_path):
