@@ -103,9 +103,10 @@ def _conclusions(report: Findings, options: LoadOptions) -> Iterator[str]:
     else:
         embeds = report["task"] == "embed"
         kind = "an embedding model, which turns texts into vectors" if embeds else "a reranker, which scores texts"
+        route = "/v1/embeddings" if embeds else "/v1/rerank"
         yield (
             f"The model loads and runs. It is {kind}. It writes no text, so there is no chat and nothing to "
-            f"draft. To serve it at /v1/{'embeddings' if embeds else 'rerank'}:\n  {command_line('serve', options.model)}"
+            f"draft. To serve it at {route}:\n  {command_line('serve', options.model)}"
         )
     if report["unused_gpu"]:
         yield report["unused_gpu"].replace(" run: ", " run:\n  ", 1)
