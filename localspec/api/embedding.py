@@ -10,7 +10,7 @@ from localspec.api.drafts import layers_of
 from localspec.api.planning import plan_load
 from localspec.backend import devices, fit, trial
 from localspec.backend.model import Weights
-from localspec.backend.pooling import PoolingContext
+from localspec.backend.pooling import PoolingContext, Tokens
 from localspec.backend.pooling_inputs import PoolingInputs
 from localspec.data.embeddings import EmbeddingRequest, Pooled, RerankRequest
 from localspec.data.events import ModelInfo
@@ -27,22 +27,33 @@ class Embedder:
         self.info = info
         self.tokenizer = weights.vocabulary
         self.check_files = weights.watch.check
+        self.batches = context.batches
         self._context = context
         self._inputs = PoolingInputs(weights, context.max_tokens)
 
     def pool(self, request: EmbeddingRequest | RerankRequest) -> Generator[Pooled, None, None]:
         """Checks every input, and then answers them in order, a batch at a time. Use it from one thread at a time."""
-        for batch in self._context.batches(self._tokens(request)):
-            vectors = self._context.pool(batch)
-            if not np.isfinite(vectors).all():
-                raise ModelError(f"{self.info.path} gave numbers that are not finite. Try another quantization.")
-            if isinstance(request, EmbeddingRequest):
-                vectors = vectors[:, : request.dimensions]
-                if request.normalize:
-                    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-            yield Pooled(vectors.tolist(), sum(map(len, batch)))
+        for batch in self.batches(self.tokens(request)):
+            yield Pooled(self.vectors(batch, [request] * len(batch)), sum(map(len, batch)))
 
-    def _tokens(self, request: EmbeddingRequest | RerankRequest) -> Sequence[list[int]]:
+    def vectors(
+        self, batch: Sequence[Tokens], requests: Sequence[EmbeddingRequest | RerankRequest]
+    ) -> list[list[float]]:
+        """For one of `batches`, with the request that each input belongs to."""
+        pooled = self._context.pool(batch)
+        if not np.isfinite(pooled).all():
+            raise ModelError(f"{self.info.path} gave numbers that are not finite. Try another quantization.")
+        vectors = []
+        for vector, request in zip(pooled, requests, strict=True):
+            if isinstance(request, EmbeddingRequest):
+                vector = vector[: request.dimensions]
+                if request.normalize:
+                    vector /= max(float(np.linalg.norm(vector)), 1e-12)
+            vectors.append(vector.tolist())
+        return vectors
+
+    def tokens(self, request: EmbeddingRequest | RerankRequest) -> Sequence[list[int]]:
+        """Of each input, checked."""
         name = self.info.name
         if isinstance(request, RerankRequest):
             if self.info.task != "rerank":

@@ -1,7 +1,7 @@
 """A llama.cpp context that pools each of several token sequences into one vector."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,7 +55,7 @@ class PoolingContext:
         width_of = llama.llama_model_n_cls_out if header.task == "rerank" else llama.llama_model_n_embd_out
         self.width: int = width_of(weights.handle)
 
-    def batches(self, inputs: Sequence[Tokens]) -> Iterator[list[Tokens]]:
+    def batches(self, inputs: Iterable[Tokens]) -> Iterator[list[Tokens]]:
         """Runs of inputs, each for one call of `pool`."""
         packed = _PACKED_TOKENS_ON_GPU if self._weights.placement.offload else _PACKED_TOKENS_ON_CPU
         batch: list[Tokens] = []
