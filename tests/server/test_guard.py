@@ -53,10 +53,15 @@ def test_the_key_guards_all_but_health_and_the_page(guarded):
             guarded.url + path, headers={name.replace("_", "-"): v for name, v in headers.items()}
         ).status_code
 
-    assert [status(path) for path in ("/", "/health")] == [200, 200]
+    assert [status(path) for path in ("/", "/page/style.css", "/health")] == [200, 200, 200]
     assert {status(path) for path in ("/v1/models", "/props", "/metrics", "/api/tags", "/v1/messages", "/none")} == {
         401
     }
+    assert (
+        httpx.post(f"{guarded.url}/api/pull").status_code
+        == httpx.delete(f"{guarded.url}/api/delete").status_code
+        == 401
+    )
     assert status("/props", authorization="Bearer sesame") == status("/props", x_api_key="sesame") == 200
     assert status("/props", authorization="Bearer sesam") == status("/props", x_api_key="é".encode()) == 401
 

@@ -8,7 +8,16 @@ from pydantic.json_schema import models_json_schema
 from schemathesis.checks import not_a_server_error
 
 from localspec.data.request import Settings
-from localspec.server.protocols import anthropic, base, llama_server, ollama, openai, openai_completions, responses
+from localspec.server.protocols import (
+    anthropic,
+    base,
+    llama_completions,
+    llama_server,
+    ollama,
+    openai,
+    openai_completions,
+    responses,
+)
 from tests.support.processes import DEADLINE, serving
 
 BODIES = {
@@ -19,6 +28,9 @@ BODIES = {
     "/v1/messages/count_tokens": anthropic._Body,
     "/api/chat": ollama._ChatBody,
     "/api/generate": ollama._GenerateBody,
+    "/completion": llama_completions._CompletionBody,
+    "/infill": llama_completions._InfillBody,
+    "/apply-template": openai._ChatBody,
     "/tokenize": llama_server._Tokenize,
     "/detokenize": llama_server._Detokenize,
 }
