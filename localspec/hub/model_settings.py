@@ -55,11 +55,17 @@ class Section:
     def applied(self, options: LoadOptions, settings: Settings, is_given: IsGiven) -> Configured:
         """An option that is given keeps its value."""
         loading = {name: value for name, value in self.loading.items() if not is_given(name)}
+        paths = [(key, loading.get(key)) for key in _FILE_KEYS] + [
+            ("lora", path) for path, _ in loading.get("lora", ())
+        ]
+        for key, path in paths:
+            if isinstance(path, Path) and not os.path.isfile(path):  # noqa: PTH113
+                raise _mistake(f'models."{self.model}".{key} names {path}, which is no file. Check the path.')
         reply = {name: value for name, value in self.reply.items() if name not in settings.chosen}
         return Configured(replace(options, **loading), settings.updated(reply), self.system)
 
     def model_among(self, models: Sequence[Found]) -> Found | None:
-        return find(self.model, models) or _at(_beside_the_file(self.model), models)
+        return find(self.model, models) or _at(_file_or_name(self.model), models)
 
 
 def settings_path() -> Path:
@@ -73,7 +79,7 @@ def configured(options: LoadOptions, settings: Settings, is_given: IsGiven) -> C
         return Configured(options, settings, "")
     typed = catalog.DEFAULT_MODEL if options.model is None else os.fspath(options.model)
     if aliased := next((each for each in sections if folded(typed) in map(folded, each.aliases)), None):
-        typed = os.fspath(_beside_the_file(aliased.model))
+        typed = os.fspath(_file_or_name(aliased.model))
         options = replace(options, model=typed)
     models = discover()
     model = as_found(typed, models)
@@ -160,10 +166,10 @@ def _with_plain_keys(place: str, table: Mapping[str, Any], known: Sequence[str])
 
 
 def _advice(key: str, value: object, known: Sequence[str]) -> str:
+    if isinstance(value, dict):
+        return 'A model\'s settings follow one line, [models."NAME"], with the quotes.'
     if close := difflib.get_close_matches(_OTHER_SPELLINGS.get(key, key), known, n=1):
         return f"Did you mean {close[0]}?"
-    if isinstance(value, dict):
-        return 'Write a model\'s line as [models."NAME"], with the quotes.'
     return f"These are: {', '.join(known)}."
 
 
@@ -176,15 +182,21 @@ def _checked(key: str, value: Any) -> Any:
         return tuple(alias.strip() for alias in aliases)
     if key == "system" or key in _FILE_KEYS:
         check_text(key, value)
-        return value if key == "system" or value in ("auto", "none") else _beside_the_file(value)
+        if key == "system" or (key != "chat_template" and value.lower() in ("auto", "none")):
+            return value if key == "system" else value.lower()
+        return _file_or_name(value) if key == "draft" else _as_path(value)
     kind = options_of(LoadOptions if key in _LOADING_KEYS else Settings)[key].kind
     checked = kind.check(key, value.lower() if kind.choices and isinstance(value, str) else value)
-    return tuple((_beside_the_file(path), scale) for path, scale in checked) if key == "lora" else checked
+    return tuple((_as_path(path), scale) for path, scale in checked) if key == "lora" else checked
 
 
-def _beside_the_file(name: PathOrName) -> PathOrName:
-    """A relative path starts from the file's folder. What is no file there may be a model's name."""
-    path = settings_path().parent / files.expand(name)
+def _as_path(name: PathOrName) -> Path:
+    """A relative one starts from the folder of models.toml."""
+    return settings_path().parent / files.expand(name)
+
+
+def _file_or_name(name: str) -> PathOrName:
+    path = _as_path(name)
     return path if os.path.isfile(path) else name  # noqa: PTH113
 
 

@@ -11,7 +11,7 @@ from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Scope
 
-from localspec.data.events import ModelInfo, Task
+from localspec.data.events import Task
 from localspec.data.request import Settings
 from localspec.errors import InvalidInputError, LocalspecError
 from localspec.server import ipc, management, page, request_log
@@ -19,7 +19,7 @@ from localspec.server.answers import Question, Vectors
 from localspec.server.body import BodyReader
 from localspec.server.generation import Generation
 from localspec.server.guard import Guard
-from localspec.server.library import AllModels, Library, UnknownModelError
+from localspec.server.library import MAX_NAME_LENGTH, AllModels, Library, UnknownModelError
 from localspec.server.metrics import Metrics
 from localspec.server.offers import Offer, Terms
 from localspec.server.options import ServerOptions
@@ -98,22 +98,29 @@ class _Handlers:
     def generating(self, translate: Callable[[Any, Settings, str, bool], Translation]) -> Handler:
         def respond(body: Any, offer: Offer) -> Response:
             translation = translate(body, offer.settings, offer.name, offer.reads_images)
-            if translation.requests:
+            if translation.requests:  # Ollama's clients load and unload every kind of model through these routes
                 self._library.check(offer, "generate")
             return Generation(self._pool, offer, translation, self._options, self._metrics.count)
 
-        # Ollama's clients load and unload every kind of model through these.
-        return self._for_a_model(respond, None if translate in (ollama.Chat, ollama.Generate) else "generate")
+        return self._for_a_model(respond, "generate")
 
     def asking(
         self,
         translate: Callable[[Any, Offer], tuple[ipc.Tokenize | ipc.Render, Callable[[Any], object]]],
         task: Task | None,
     ) -> Handler:
-        return self._for_a_model(lambda body, offer: Question(self._pool, offer, *translate(body, offer)), task)
+        def respond(body: Any, offer: Offer) -> Response:
+            self._library.check(offer, task)
+            return Question(self._pool, offer, *translate(body, offer))
+
+        return self._for_a_model(respond, task)
 
     def pooling(self, translate: Callable[[Any, str], embeddings.Pooling], task: Task) -> Handler:
-        return self._for_a_model(lambda body, offer: Vectors(self._pool, offer, translate(body, offer.name)), task)
+        def respond(body: Any, offer: Offer) -> Response:
+            self._library.check(offer, task)
+            return Vectors(self._pool, offer, translate(body, offer.name))
+
+        return self._for_a_model(respond, task)
 
     def _for_a_model(self, respond: Callable[[Any, Offer], Response], task: Task | None) -> Handler:
         """A request is translated before its model is loaded, so that a bad one unloads no other."""
@@ -141,22 +148,22 @@ class _Handlers:
 
     async def properties(self, request: Request) -> Response:
         offer = await self._library.pick(request.query_params.get("model", ""))
-        if not offer.loaded:
-            async with self._pool.engine_for(offer, Terms()):
-                pass
-        assert offer.loaded
-        return json_response(llama_server.properties(offer.loaded, offer))
+        loaded = self._loaded(offer) or offer.loaded
+        if not loaded:
+            async with self._pool.engine_for(offer, Terms()) as engine:
+                loaded = engine.loaded
+        return json_response(llama_server.properties(loaded, offer))
 
     async def metrics(self, _: Request) -> Response:
         return PlainTextResponse(self._metrics.text(self._pool.open_requests))
 
     async def models(self, _: Request) -> Response:
         offers = await self._library.offers()
-        return json_response({"object": "list", "data": [openai.model(each, self._info(each)) for each in offers]})
+        return json_response({"object": "list", "data": [openai.model(each, self._loaded(each)) for each in offers]})
 
     async def model(self, request: Request) -> Response:
         offer = await self._library.pick(request.path_params["name"])
-        return json_response(openai.model(offer, self._info(offer)))
+        return json_response(openai.model(offer, self._loaded(offer)))
 
     async def tags(self, _: Request) -> Response:
         return json_response({"models": list(map(ollama_models.tag, await self._library.offers()))})
@@ -171,10 +178,10 @@ class _Handlers:
         library = self._library
         name = _name_in(await self._bodies.value(request)) if isinstance(library, AllModels) else ""
         # `ollama run` takes this as its cue to pull the model.
-        if isinstance(library, AllModels) and management.pullable(name) and not await library.named(name):
+        if isinstance(library, AllModels) and management.is_pullable(name) and not await library.named(name):
             raise UnknownModelError(f"The model {name!r} was not found. Pull it first.")
         offer = await library.pick(name)
-        return json_response(ollama_models.show(offer, self._info(offer)))
+        return json_response(ollama_models.show(offer, self._loaded(offer)))
 
     async def pull(self, request: Request) -> Response:
         library = self._managed()
@@ -189,15 +196,15 @@ class _Handlers:
             raise InvalidInputError("This server serves one model. Start it with --all to pull and delete models.")
         return self._library
 
-    def _info(self, offer: Offer) -> ModelInfo | None:
+    def _loaded(self, offer: Offer) -> ipc.Loaded | None:
         """If it is running."""
-        return next((model.info for model in self._pool.running() if model.offer.name == offer.name), None)
+        return next((model.loaded for model in self._pool.running() if model.offer.name == offer.name), None)
 
 
 def _name_in(body: Any) -> str:
     """Ollama's older clients call it name."""
     name = (body.get("model") or body.get("name")) if isinstance(body, dict) else None
-    return name if isinstance(name, str) else ""
+    return name[:MAX_NAME_LENGTH] if isinstance(name, str) else ""
 
 
 def _required_name(body: Any) -> str:

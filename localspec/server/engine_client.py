@@ -52,6 +52,8 @@ class EngineClient:
         self._numbers = itertools.count()
         self._lock = threading.Lock()  # guards the state, the link and the exchanges
         self._complaint = ""  # why it is loading again
+        self._others_are_busy = False
+        self.files_changed = False  # since it last loaded them
         self.state: Literal["loading", "ready", "closed"] = "loading"
         self._link = EngineLink(self._deliver)
 
@@ -61,6 +63,7 @@ class EngineClient:
     def load(self, order: ipc.Load, on_failure: Callable[[Exception], None] | None) -> ipc.Loaded:
         """If it fails later on, it tells `on_failure` and ends. Without that it starts again by itself."""
         self._order = order
+        self.files_changed = order.files_changed
         try:
             self._load(with_trial=False)
         except CrashError:
@@ -70,6 +73,12 @@ class EngineClient:
         else:
             threading.Thread(target=self._supervise, daemon=True).start()
         return self.loaded
+
+    def note_others(self, are_busy: bool) -> None:
+        with self._lock:
+            if self.state == "ready" and are_busy != self._others_are_busy:
+                self._others_are_busy = are_busy
+                self._link.send(ipc.NO_EXCHANGE, ipc.Others(are_busy))
 
     async def check_health(self) -> None:
         with self.exchange(ipc.Ping()) as exchange:
@@ -114,11 +123,12 @@ class EngineClient:
         self._load(with_trial=with_trial)
 
     def _load(self, *, with_trial: bool) -> None:
-        self.loaded = self._link.ask(replace(self._order, with_trial=with_trial), ipc.Loaded)
+        order = replace(self._order, with_trial=with_trial, files_changed=self.files_changed)
+        self.loaded = self._link.ask(order, ipc.Loaded)
         with self._lock:
             if self.state != "closed":
                 self.state = "ready"
-            self._order = replace(self._order, files_changed=False)
+            self.files_changed = False
 
     def _report_failure(self, on_failure: Callable[[Exception], None]) -> None:
         error = self._link.wait_for_failure()
@@ -127,6 +137,7 @@ class EngineClient:
                 return
             self.state = "loading"
             self._complaint = f"{error} The model will be loaded again; try again."
+            self.files_changed = isinstance(error, FileChangedError)
             exchanges = list(self._exchanges.values())
             self._exchanges.clear()
             failed = ipc.Failed(UnavailableError(self._complaint))
@@ -162,8 +173,7 @@ class EngineClient:
                 return False
             self.state = "loading"
             self._complaint = f"{error} The model is being loaded again; try again shortly."
-            if isinstance(error, FileChangedError):
-                self._order = replace(self._order, files_changed=True)
+            self.files_changed |= isinstance(error, FileChangedError)
             self._fail_all(UnavailableError(f"{error} The model will be loaded again; try again shortly."))
         return True
 

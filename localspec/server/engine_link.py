@@ -47,7 +47,7 @@ class EngineLink:
         with self._changed:
             if isinstance(message, ipc.Cancel):
                 self._open.discard(number)
-            else:
+            elif not isinstance(message, ipc.Others):
                 self._open.add(number)
                 self._has_work = True
                 self._changed.notify_all()

@@ -28,6 +28,7 @@ log = logging.getLogger("localspec")
 
 _PREPARING_THREADS = 3
 _MAX_FAILED_STEPS = 2
+_MAX_TOKENIZED_LENGTH = 2**20  # for a model that embeds, whose other requests wait meanwhile
 
 
 class Outbox:
@@ -66,6 +67,7 @@ class DecodeLoop:
         # A grammar can take seconds to compile, so requests without one do not queue behind those.
         self._compiling = ThreadPoolExecutor(_PREPARING_THREADS)
         self._open: set[int] = set()  # the exchanges that are not cancelled
+        self._others_are_busy = False
         self._requests: dict[int, list[RequestState]] = {}
         self._places: dict[RequestState, tuple[int, int]] = {}  # each one's exchange, and its index there
 
@@ -82,8 +84,12 @@ class DecodeLoop:
             defaults=self._model.defaults,
         )
 
-    def receive(self, number: int, message: ipc.Question | ipc.Cancel) -> None:
-        if isinstance(message, ipc.Cancel):
+    def receive(self, number: int, message: ipc.Question | ipc.Cancel | ipc.Others) -> None:
+        if isinstance(message, ipc.Others):
+            self._others_are_busy = message.are_busy
+            if self._model.primer:
+                self._model.primer.note_use()
+        elif isinstance(message, ipc.Cancel):
             self._open.discard(number)
             self._inbox.put((number, message))
         else:
@@ -117,7 +123,7 @@ class DecodeLoop:
         while primer and (seconds := primer.seconds_until_idle()) is not None:
             with suppress(queue.Empty):
                 return self._inbox.get(timeout=seconds)
-            if self._open:
+            if self._open or self._others_are_busy:
                 primer.note_use()
             self._progress.note_step(self._model.engine)
             primer.fill_if_idle()
@@ -200,10 +206,10 @@ class PoolingLoop:
         tokenizer = self._embedder.tokenizer
         return ipc.Loaded(self._embedder.info, tokenizer.bos_text, tokenizer.eos_text)
 
-    def receive(self, number: int, message: ipc.Question | ipc.Cancel) -> None:
+    def receive(self, number: int, message: ipc.Question | ipc.Cancel | ipc.Others) -> None:
         if isinstance(message, ipc.Cancel):
             self._open.discard(number)
-        else:
+        elif not isinstance(message, ipc.Others):
             self._open.add(number)
             self._turns.put((number, self._answers(message)))
 
@@ -231,7 +237,12 @@ class PoolingLoop:
         tokenizer = self._embedder.tokenizer
         prompt = message.request.prompt if isinstance(message, ipc.Tokenize) else None
         if isinstance(message, ipc.Tokenize) and isinstance(prompt, str):
-            tokens = tokenizer.tokenize(prompt, is_prompt=message.as_prompt)
+            if len(prompt) > _MAX_TOKENIZED_LENGTH:
+                raise InvalidInputError(
+                    f"The text is over the limit of {_MAX_TOKENIZED_LENGTH:,} characters. Split it."
+                )
+            opening, closing = tokenizer.framing() if message.as_prompt else ([], [])
+            tokens = [*opening, *tokenizer.tokenize(prompt, is_prompt=False), *closing]
         elif not isinstance(prompt, tuple):
             raise _changed_kind()
         elif all(0 <= token < tokenizer.size for token in prompt):

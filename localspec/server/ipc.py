@@ -3,7 +3,7 @@
 The server first sends `Load`, which is answered by `Loaded` or `Failed`, and before it perhaps `Size`, answered by
 `Sized`. Each later exchange has a number: `Generate` is answered by `Accepted` and then `Events`, `Tokenize` by
 `Tokens`, `Render` by `Rendered`, and `Embed` by a `Pooled` for each batch, or any of them by `Failed`. The server ends
-every exchange with `Cancel`. `Ping` may come at any time.
+every exchange with `Cancel`. `Others` needs no answer, and `Ping` may come at any time.
 """
 
 from collections.abc import Mapping, Sequence
@@ -41,6 +41,7 @@ class Size:
 
     order: Load
     held: Mapping[str, int]  # by the other engines, which could be unloaded
+    ceilings: Mapping[str, int]  # the capacity when no engine last held anything
     context_size: int  # to grow to, as far as memory allows
 
 
@@ -75,6 +76,13 @@ class Tokenize:
 @dataclass(frozen=True)
 class Cancel:
     pass
+
+
+@dataclass(frozen=True)
+class Others:
+    """While other engines are busy, this one does not prime, which would take their CPU."""
+
+    are_busy: bool
 
 
 @dataclass(frozen=True)
@@ -142,7 +150,7 @@ class Pong:
 
 
 Question = Generate | Embed | Tokenize | Render
-ToEngine = Size | Load | Question | Cancel | Ping
+ToEngine = Size | Load | Question | Cancel | Others | Ping
 FromEngine = Sized | Loaded | Accepted | Events | Pooled | Tokens | Rendered | Failed | Pong
 NO_EXCHANGE = -1
 

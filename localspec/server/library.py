@@ -13,7 +13,7 @@ from localspec.backend.header import Header
 from localspec.data.events import Task
 from localspec.data.options import LoadOptions
 from localspec.data.request import Settings
-from localspec.errors import InvalidInputError, ModelError
+from localspec.errors import InvalidInputError, LocalspecError
 from localspec.hub import catalog, model_settings
 from localspec.hub.discover import Found, Scan, discover, folded
 from localspec.hub.model_settings import Configured, Section
@@ -63,12 +63,11 @@ class OneModel:
     async def pick(self, name: str, task: Task | None = None) -> Offer:
         if self._seen is not None and name not in self._seen and len(self._seen) < _MAX_REMEMBERED_NAMES:
             self._seen.add(name)
-            other = await in_thread(lambda: _find(name, discover()))
+            other = await in_thread(lambda: find(name, discover()))
             is_another = other and os.path.realpath(other.path) != os.path.realpath(self.default.header.path)
             if other and is_another and self._seen is not None:
                 self._seen = None
                 log.warning("A request for %s is answered by %s. --all serves both.", other.name, self.default.name)
-        self.check(self.default, task)
         return self.default
 
     def check(self, offer: Offer, task: Task | None) -> None:
@@ -81,7 +80,7 @@ class _Shelf:
 
     models: Sequence[Found] = ()
     offers: dict[Found, Offer] = field(default_factory=dict)  # the default first
-    faults: dict[Found, ModelError] = field(default_factory=dict)
+    faults: dict[Found, LocalspecError] = field(default_factory=dict)
     aliases: dict[str, Found] = field(default_factory=dict)
     settings_stamp: object = None
     meanings: dict[str, Found | None] = field(default_factory=dict)  # of the names that were asked for since
@@ -106,6 +105,8 @@ class AllModels:
         for section in self._sections:
             if not section.model_among(models):
                 log.warning("%s has settings for %s, which is not here.", model_settings.settings_path(), section.model)
+        for model in sections.keys() & self._shelf.faults.keys():
+            log.warning("%s is not offered. %s", model.name, self._shelf.faults[model])
 
     @property
     def default(self) -> Offer | None:
@@ -141,12 +142,12 @@ class AllModels:
         return model
 
     async def pick(self, name: str, task: Task | None = None) -> Offer:
+        """`task` decides only what an unknown name means."""
         model = await self.named(name)
         shelf = self._shelf
         if model in shelf.faults:
             raise InvalidInputError(str(shelf.faults[model]))
         if model in shelf.offers:
-            self.check(shelf.offers[model], task)
             return shelf.offers[model]
         fitting = [offer for offer in shelf.offers.values() if task in (None, offer.task)]
         kind = _KINDS[task or "generate"]
@@ -167,7 +168,7 @@ class AllModels:
     def _meaning(self, name: str) -> Found | None:
         aliases = self._shelf.aliases
         key = folded(name)
-        return aliases.get(key) or aliases.get(key.removesuffix(":latest")) or _find(name, self._shelf.models)
+        return aliases.get(key) or aliases.get(key.removesuffix(":latest")) or find(name, self._shelf.models)
 
     def _scan(self) -> None:
         with self._scanning:
@@ -205,7 +206,7 @@ class AllModels:
             shelf.aliases |= dict.fromkeys(map(folded, section.aliases), model)
             try:
                 shelf.offers[model] = self._offer(scan, model, section, is_default=model == own)
-            except ModelError as error:
+            except LocalspecError as error:
                 shelf.faults[model] = error
         ranked = sorted(shelf.offers.items(), key=lambda item: (item[0] != own, item[1].task != "generate"))
         shelf.offers = dict(ranked)
@@ -242,14 +243,6 @@ class AllModels:
 
 
 Library = OneModel | AllModels
-
-
-def _find(name: str, models: Sequence[Found]) -> Found | None:
-    """Ollama's clients add :latest, and write smollm2-135m as smollm2:135m."""
-    if not name or len(name) > MAX_NAME_LENGTH:
-        return None
-    bare = name.removesuffix(":latest")
-    return find(name, models) or find(bare, models) or find(bare.replace(":", "-"), models)
 
 
 def _check_task(offer: Offer, task: Task | None, way_out: str) -> None:

@@ -10,12 +10,13 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from localspec.errors import BusyError, InvalidInputError, LocalspecError, ModelError
-from localspec.hub import catalog, reference
+from localspec.hub import reference
 from localspec.hub.discover import STORE, folded
+from localspec.hub.names import catalog_entry
 from localspec.hub.remove import NotStoredError, remove_by_name
 from localspec.server import pull_process, request_log
 from localspec.server.answers import until_hang_up
-from localspec.server.library import MAX_NAME_LENGTH, AllModels, UnknownModelError
+from localspec.server.library import AllModels, UnknownModelError
 from localspec.server.pool import Pool
 from localspec.server.protocols import ollama
 from localspec.server.protocols.base import Json, json_response
@@ -32,11 +33,11 @@ async def delete(library: AllModels, pool: Pool, name: str) -> Response:
         if pool.is_in_use(model.name) or not await pool.unload(model.name):
             raise HTTPException(409, f"{model.name} is answering a request. Try again when it has finished.")
         # A repository's bare name stays, to be refused if it could mean several.
-        wanted = reference.parse(name.removesuffix(":latest"))
+        wanted = reference.parse(name)
         is_bare = wanted and folded(wanted.repository) == folded(model.repository or "")
         name = name if is_bare else model.name
     try:
-        await in_thread(lambda: remove_by_name(name[:MAX_NAME_LENGTH]))
+        await in_thread(lambda: remove_by_name(name))
     except NotStoredError as error:
         raise UnknownModelError(f"The model was not found: {error}") from error
     except (ModelError, OSError) as error:
@@ -71,8 +72,8 @@ class Pull(Response):
         model = await self._library.named(self._name)
         if model:
             return model.name if model.origin == STORE else None
-        if name := pullable(self._name):
-            return name
+        if is_pullable(self._name):
+            return self._name
         raise UnknownModelError(
             f"No model is named {self._name[:100]!r}. Give org/repo[:QUANT] of a Hugging Face repository, or a name "
             "from `localspec list --catalog`. Ollama's own registry is not used."
@@ -115,9 +116,6 @@ class Pull(Response):
         await self._library.offers()
 
 
-def pullable(name: str) -> str | None:
-    """The catalog's name or the hub's, with Ollama's spellings. Never a path."""
-    bare = name.strip().removesuffix(":latest")
-    if entry := catalog.find(bare) or catalog.find(bare.replace(":", "-")):
-        return entry.name
-    return bare if len(bare) <= MAX_NAME_LENGTH and reference.parse(bare) else None
+def is_pullable(name: str) -> bool:
+    """By the catalog or from the hub. A path is neither."""
+    return bool(catalog_entry(name) or reference.parse(name))

@@ -3,15 +3,17 @@
 import functools
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from localspec.backend.header import Header, read_header
+from localspec.backend.header import Header
 from localspec.data.events import Task
 from localspec.data.options import MAX_DEFAULT_CONTEXT, LoadOptions
 from localspec.data.request import Settings
 from localspec.hub.pair import ModelFiles, model_files
+from localspec.hub.usable import read_usable
 from localspec.server.ipc import Loaded
 
 _CAPABILITIES: dict[Task, str] = {"generate": "completion", "embed": "embedding", "rerank": "rerank"}
@@ -48,7 +50,11 @@ class Offer:
 
     @property
     def default_context(self) -> int:
-        return self.options.ctx_size or min(self.trained_context or MAX_DEFAULT_CONTEXT, MAX_DEFAULT_CONTEXT)
+        asked = self.options.ctx_size
+        if asked and self.task == "generate":
+            return asked
+        size = asked or MAX_DEFAULT_CONTEXT
+        return min(size, self.trained_context or size)
 
     @functools.cached_property
     def parameter_count(self) -> int:
@@ -100,8 +106,10 @@ class Offer:
 
 def header_of(path: Path) -> tuple[Header, float]:
     """And the time of the file's last change."""
-    header = read_header(path, skim=True, any_task=True)
-    return header, path.stat().st_mtime
+    header = read_usable(path)
+    with suppress(OSError):
+        return header, path.stat().st_mtime
+    return header, 0  # it has just gone, as loading it will say
 
 
 def without_files(options: LoadOptions) -> LoadOptions:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from localspec.data.events import ModelInfo
 from localspec.data.request import Settings
-from localspec.errors import BusyError, FileChangedError, LocalspecError, ModelError, UnavailableError
+from localspec.errors import BusyError, LocalspecError, ModelError, UnavailableError
 from localspec.server import ipc, room
 from localspec.server.engine_client import MAX_OPEN_REQUESTS, EngineClient
 from localspec.server.offers import Offer, Terms
@@ -33,7 +33,7 @@ _TICK_SECONDS = 1
 
 class Running(NamedTuple):
     offer: Offer
-    info: ModelInfo
+    loaded: ipc.Loaded
     held: room.Bytes
     open_requests: int
     seconds_left: float  # infinite if it stays until its room is needed
@@ -78,7 +78,7 @@ class Pool:
         self._stays: list[_Stay] = []
         self._waiting: list[_Ticket] = []
         self._capacity: room.Bytes = {}
-        self._capacity_when_empty: room.Bytes = {}
+        self._ceilings: room.Bytes = {}  # as in `ipc.Size`
         self._changed_files: set[str] = set()  # the models whose files must be checked before they load again
         self._is_closed = False
 
@@ -90,7 +90,7 @@ class Pool:
     def running(self) -> list[Running]:
         with self._lock:
             return [
-                Running(stay.offer, stay.engine.loaded.info, stay.held, len(stay.requests), stay.seconds_left)
+                Running(stay.offer, stay.engine.loaded, stay.held, len(stay.requests), stay.seconds_left)
                 for stay in self._stays
                 if stay.state == "ready" and stay.engine and stay.engine.state == "ready"
             ]
@@ -206,9 +206,12 @@ class Pool:
                     self._admit(stay)
             expired = [stay for stay in self._stays if stay.is_idle and stay.seconds_left <= 0]
             if not expired:
-                return
+                break
             for stay in expired:
                 self._dismiss(stay, "which was idle")
+        for stay in self._stays:
+            if stay.engine and stay.state == "ready":
+                stay.engine.note_others(any(not other.is_idle for other in self._stays if other is not stay))
 
     def _tickets_for(self, stay: _Stay) -> list[_Ticket]:
         return [ticket for ticket in self._waiting if _serves(stay, ticket)]
@@ -276,6 +279,8 @@ class Pool:
         if stay.engine:
             stay.engine.close(UnavailableError("The model was unloaded."))
         with self._lock:
+            if stay.engine and stay.engine.files_changed:
+                self._changed_files.add(stay.name)
             self._stays.remove(stay)
             self._settle()
         stay.ended.set_result(None)
@@ -307,14 +312,12 @@ class Pool:
         with self._lock:
             held = room.total([other.held for other in self._stays if other.state != "sizing"])
         context_size = stay.asked_context if stay.offer.task == "generate" else 0
-        sized = engine.size_up(ipc.Size(order, held, context_size))
+        sized = engine.size_up(ipc.Size(order, held, self._ceilings if held else {}, context_size))
         with self._lock:
             _check_is_wanted(stay)
+            self._capacity = sized.capacity
             if not held:
-                self._capacity_when_empty = sized.capacity
-            # Mapped weights count as held and as free, and so does what a model that is loading has yet to take.
-            ceilings = self._capacity_when_empty
-            self._capacity = {place: min(size, ceilings.get(place, size)) for place, size in sized.capacity.items()}
+                self._ceilings = sized.capacity
             stay.wanted = sized.need
             self._settle()
         self._wait_for_room(stay)
@@ -328,8 +331,6 @@ class Pool:
     def _note_failure(self, stay: _Stay, error: Exception) -> None:
         with self._lock:
             log.warning("%s: %s The next request loads it again.", stay.name, error)
-            if isinstance(error, FileChangedError):
-                self._changed_files.add(stay.name)
             self._dismiss(stay)
             self._settle()
 

@@ -56,12 +56,14 @@ def _library(options: LoadOptions, defaults: Settings, server: ServerOptions) ->
     from localspec.hub.model_settings import configured
     from localspec.hub.pair import model_files
     from localspec.server.library import AllModels, OneModel
+    from localspec.server.offers import header_of
 
     own = configured(options, defaults, server.given.__contains__)
     if not server.offers_all:
         return OneModel(own, model_files(own.options))
     if options.model:
         files = model_files(own.options)
+        header_of(files.target)  # or one that cannot run would only be left out
         options = replace(options, model=own.options.model if files.modelfile.name else files.target)
     library = AllModels(options, defaults, server.given)
     if library.default:

@@ -59,12 +59,18 @@ def _budget(question: ipc.Size) -> tuple[fit.Budget, dict[str, int]]:
     """For this model, and for all of them together."""
     options = question.order.options
     free = fit.Budget.measure(options, fit.offered_devices(options))
+
+    def without_others(place: str, size: int) -> int:
+        # Mapped weights count as held and as free, and so does what a model that is loading has yet to take.
+        freed = size + question.held.get(place, 0)
+        return max(size, min(freed, question.ceilings.get(place, freed)))
+
     devices = free.devices
     if options.max_vram is None:
-        devices = [replace(at, free_bytes=at.free_bytes + question.held.get(at.name, 0)) for at in devices]
+        devices = [replace(at, free_bytes=without_others(at.name, at.free_bytes)) for at in devices]
     ram = free.ram
     if options.max_ram is None:
-        ram += question.held.get("RAM", 0) + ipc.PROCESS_BYTES  # this process has taken its share
+        ram = without_others("RAM", ram + ipc.PROCESS_BYTES)  # this process has taken its share
     # A budget that is too small for the process itself can only have been meant for the model.
     own_ram = ram - ipc.PROCESS_BYTES if ram > 2 * ipc.PROCESS_BYTES else ram
     budget = fit.Budget(devices, own_ram, own_ram + free.ram_with_swap - free.ram)

@@ -88,6 +88,7 @@ def test_it_is_read_as_people_save_it(path, data):
         ("[models.a]\nctx_size = 1", 'models."a".ctx_size must be a whole number from 16'),
         ("[models.a]\ndraft = 1", 'models."a".draft must be a string'),
         ("[models.a]\nlora = [1]", 'models."a".lora must be'),
+        ("[models.'my-1.5b']\nlora = 'absent.gguf'", 'models."my-1.5b".lora names'),
         ("[models.a]\nalias = ['']", 'models."a".alias must be a name'),
         ("[models.a]\nalias = 'x'\n[models.b]\nalias = 'X'", "is an alias of a too"),
         ("[models.a]\ntop_k = 1\ntop-k = 2", "top_k is given twice"),
@@ -103,7 +104,7 @@ def test_it_is_read_as_people_save_it(path, data):
 def test_a_mistake_is_told_with_its_key(path, text, message):
     path.write_text(text)
     with pytest.raises(InvalidInputError) as caught:
-        applied("another")
+        applied("my-1.5b")
     assert (message in str(caught.value), str(path) in str(caught.value)) == (True, True), caught.value
 
 

@@ -98,7 +98,7 @@ def test_no_field_of_a_clients_is_read_as_a_path(translation, reads_images, tmp_
     messages = [user("Look.") | {"images": [str(file)]}, assistant("No.") | {"images": [str(file)]}, user("Again.")]
     body = {"messages": messages, "input": messages, "prompt": "Again.", "context": list(json.dumps(messages).encode())}
     prompt = prompt_of(translation, body, reads_images)
-    assert (len(prompt), [message for message in prompt if "images" in message]) == (3, [])
+    assert ("Look." in prompt[0]["content"], [message for message in prompt if "images" in message]) == (True, [])
 
 
 def test_images_keep_their_places_in_results_too_and_a_bad_one_in_the_history_leaves_a_note():

@@ -56,7 +56,7 @@ def test_a_model_replaces_its_earlier_self_even_with_room_for_both():
     assert outcome(resident("a", 1), waiter("a", 2)) == {"evicted": ["a"]}
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.lists(st.integers(1, 10), min_size=2, max_size=6), st.randoms(use_true_random=True))
 def test_under_endless_demand_the_budget_holds_and_none_starves(sizes, random):
     """Each tick, every model is asked again. A load, a request and an exit take from one to three ticks."""

@@ -22,7 +22,7 @@ ROOM_FOR_TWO = 0.29
 SETTINGS = """
 [models.ben]
 alias = ["gpt-4o"]
-system = "Ten bytes."
+system = "Be brief."
 ctx_size = 512
 """
 
@@ -102,11 +102,11 @@ def test_the_least_recently_used_makes_room_and_a_bad_request_loads_nothing(seve
 
 
 def test_settings_apply_and_follow_the_file(several):
-    def prompt_tokens(name):
-        return several.ollama.chat(name, HI).prompt_eval_count
-
-    usual = prompt_tokens("ann")
-    assert (prompt_tokens("ben") - usual, loaded(several)["ben"].context_length) == (len("system: Ten bytes.\n"), 512)
+    with_system = several.ollama.chat("ann", [{"role": "system", "content": "Be brief."}, *HI]).prompt_eval_count
+    assert (several.ollama.chat("ben", HI).prompt_eval_count, loaded(several)["ben"].context_length) == (
+        with_system,
+        512,
+    )
     path = several.home / "models.toml"
     try:
         path.write_text(SETTINGS + "[models.ann]\nstop = ' ann'\n")
@@ -238,6 +238,7 @@ def test_one_model_answers_to_all_names_has_its_settings_and_logs_each_request(t
         write_named(tmp_path, name)
     (tmp_path / "models.toml").write_text(SETTINGS)
     with serving_from(tmp_path, "gpt-4o", "--ctx-size", 300, "--log-prompts") as server:
+        length = server.http.post("/v1/messages/count_tokens", json={"messages": HI}).json()["input_tokens"]
         assert {answer(server, name) for name in ("ann", "other", "ann.gguf")} == {"I am ben"}
         assert loaded(server)["ben"].context_length == 300
         server.http.post("/api/chat", json={"messages": HI, "top_k": "a secret"})
@@ -245,8 +246,10 @@ def test_one_model_answers_to_all_names_has_its_settings_and_logs_each_request(t
             assert (response.status_code, "--all" in response.text) == (400, True)
         assert (server.ollama.generate("ben", keep_alive=0).done_reason, loaded(server)) == ("unload", {})
     lines = [line.split(" | ") for line in server.said.splitlines() if line.startswith("/")]
-    assert lines[0] == ["/v1/chat/completions", "ben", r'prompt: "system: Ten bytes.\nuser: hi\nassistant:"']
-    assert [line[2] for line in lines[1:4:2]] == ["39 prompt tokens, 0 cached", "39 prompt tokens, 38 cached"]
+    assert lines[0] == ["/v1/chat/completions", "ben", r'prompt: "system: Be brief.\nuser: hi\nassistant:"']
+    assert [line[2] for line in lines[1:4:2]] == [
+        f"{length} prompt tokens, {cached} cached" for cached in (0, length - 1)
+    ]
     assert (lines[1][3].startswith("2 tokens at"), "drafts accepted" in lines[1][4]) == (True, True)
     assert lines[6:] == [["/api/chat", "ben", "400 invalid input"]]
     assert (server.said.count("--all"), "secret" in server.said) == (1, False)

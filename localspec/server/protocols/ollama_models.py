@@ -4,7 +4,7 @@ import hashlib
 import math
 import time
 
-from localspec.data.events import ModelInfo
+from localspec.server.ipc import Loaded
 from localspec.server.offers import Offer
 from localspec.server.pool import Running
 from localspec.server.protocols.base import Json, given
@@ -24,7 +24,7 @@ def tag(offer: Offer) -> Json:
 
 
 def running(model: Running) -> Json:
-    info = model.info
+    info = model.loaded.info
     on_devices = sum(size for place, size in model.held.items() if place != "RAM")
     # Clients work out the GPU's share from the two, and the host always keeps a little.
     is_all_offloaded = on_devices and not info.layers.get("CPU") and not info.cpu_expert_layers
@@ -39,8 +39,7 @@ def running(model: Running) -> Json:
     }
 
 
-def show(offer: Offer, info: ModelInfo | None) -> Json:
-    """`info` is there if it is running."""
+def show(offer: Offer, running: Loaded | None) -> Json:
     header = offer.header
     facts = {
         key: value
@@ -49,7 +48,7 @@ def show(offer: Offer, info: ModelInfo | None) -> Json:
     }
     facts.pop("tokenizer.chat_template", None)
     # Clients size their prompts by this, so it is what the server gives, not what the model was trained on.
-    context_size = info.context_size if info else offer.default_context
+    context_size = running.info.context_size if running else offer.default_context
     facts[f"{header.architecture}.context_length"] = context_size
     return {
         "modelfile": "",

@@ -8,10 +8,11 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from localspec.data import wire
-from localspec.data.events import CallText, Event, ModelInfo, Reply
+from localspec.data.events import CallText, Event, Reply
 from localspec.data.messages import as_messages
 from localspec.data.request import Request, Settings
 from localspec.errors import ContextOverflowError
+from localspec.server.ipc import Loaded
 from localspec.server.library import UnknownModelError
 from localspec.server.offers import Offer
 from localspec.server.protocols import base
@@ -178,13 +179,13 @@ class _AllowedTools(BaseModel):
     tools: Many[Json]
 
 
-def model(offer: Offer, running: ModelInfo | None) -> Json:
+def model(offer: Offer, running: Loaded | None) -> Json:
     return {
         "id": offer.name,
         "object": "model",
         "created": int(offer.modified),
         "owned_by": "localspec",
-        "max_model_len": running.context_size if running else offer.default_context,
+        "max_model_len": running.info.context_size if running else offer.default_context,
         "aliases": list(offer.aliases),
         "capabilities": offer.capabilities,
         "status": {"value": "loaded" if running else "unloaded"},
