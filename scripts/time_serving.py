@@ -8,6 +8,7 @@ Each part prints a table, and ends with an error if it misses its target. Run it
 """
 
 import argparse
+import functools
 import http.client
 import json
 import random
@@ -20,7 +21,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,15 +44,27 @@ class Server(NamedTuple):
     process: psutil.Process
 
     def ask(self, path: str, body: object = None) -> bytes:
-        """Unparsed, so that the client's own work is not timed."""
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, _DEADLINE_SECONDS)) as connection:
-            data = None if body is None else json.dumps(body)
-            connection.request("POST" if data else "GET", path, data, {"content-type": "application/json"})
-            response = connection.getresponse()
-            answer = response.read()
+        """Unparsed, so that the client's own work is not timed. Each thread keeps its connection, as clients do."""
+        connection = _connection(self.port, threading.get_ident())
+        data = None if body is None else json.dumps(body)
+        for is_the_last_try in False, True:
+            try:
+                connection.request("POST" if data else "GET", path, data, {"content-type": "application/json"})
+                response = connection.getresponse()
+                break
+            except OSError:  # the server has closed an idle one
+                connection.close()
+                if is_the_last_try:
+                    raise
+        answer = response.read()
         if response.status != 200:
             raise ConnectionError(f"{path} gave {response.status}: {answer[:300]!r}")
         return answer
+
+
+@functools.cache
+def _connection(port: int, _thread: int) -> http.client.HTTPConnection:
+    return http.client.HTTPConnection("127.0.0.1", port, _DEADLINE_SECONDS)
 
 
 @contextmanager

@@ -75,6 +75,7 @@ class Question(Answer):
         async with self._pool.engine_for(self._offer, Terms()) as engine:
             with engine.exchange(self._question) as exchange:
                 answer = await exchange.answer(expected)
+                exchange.is_finished = True
         self._outcome = None  # editors count tokens as one types
         await json_response(self._shape(answer))(scope, receive, send)
 
@@ -97,6 +98,7 @@ class Vectors(Answer):
                         pooling.add(batch.vectors)
                         count += len(batch.vectors)
                         prompt_tokens += batch.prompt_tokens
+                    exchange.is_finished = True
             self._outcome = request_log.of_vectors(count, prompt_tokens, self._seconds, self._seconds - load_seconds)
         else:
             await self._load_or_unload(pooling.terms)
@@ -107,16 +109,20 @@ class Vectors(Answer):
 
 async def until_hang_up(work: Coroutine[Any, Any, None], receive: Receive) -> None:
     working = asyncio.ensure_future(work)
-    hanging_up = asyncio.ensure_future(_hang_up(receive))
-    try:
-        await asyncio.wait([working, hanging_up], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            working.result()
-    finally:
+    has_hung_up = False
+
+    async def watch() -> None:
+        nonlocal has_hung_up
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        has_hung_up = True
         working.cancel()
-        hanging_up.cancel()
 
-
-async def _hang_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    watching = asyncio.ensure_future(watch())
+    try:
+        await working
+    except asyncio.CancelledError:
+        if not has_hung_up:
+            raise
+    finally:
+        watching.cancel()

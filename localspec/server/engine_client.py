@@ -28,6 +28,7 @@ class Exchange:
     """One request's answers from the engine."""
 
     def __init__(self) -> None:
+        self.is_finished = False  # if so, the engine holds nothing of it
         self._loop = asyncio.get_running_loop()
         self._answers: asyncio.Queue[ipc.FromEngine] = asyncio.Queue()
 
@@ -100,7 +101,10 @@ class EngineClient:
             yield exchange
         finally:
             with self._lock:
-                if self._exchanges.pop(number, None):
+                is_open = self._exchanges.pop(number, None)
+                if is_open and exchange.is_finished:
+                    self._link.forget(number)
+                elif is_open:
                     self._link.send(number, ipc.Cancel())
 
     def close(self, why: LocalspecError) -> None:

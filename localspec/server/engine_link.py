@@ -49,9 +49,15 @@ class EngineLink:
                 self._open.discard(number)
             elif not isinstance(message, ipc.Others):
                 self._open.add(number)
-                self._has_work = True
-                self._changed.notify_all()
+                if not self._has_work:
+                    self._has_work = True
+                    self._changed.notify_all()
         self._outbox.put((number, message))
+
+    def forget(self, number: int) -> None:
+        """An exchange that needs no `Cancel`."""
+        with self._changed:
+            self._open.discard(number)
 
     def ask(self, message: ipc.Size | ipc.Load, expected: type[_Answer]) -> _Answer:
         self.send(ipc.NO_EXCHANGE, message)

@@ -13,7 +13,9 @@ from typing import NoReturn
 
 from localspec.errors import LocalspecError
 from localspec.server import ipc
-from localspec.server.engine_loops import DecodeLoop, Outbox, PoolingLoop, as_failure
+from localspec.server.decode_loop import DecodeLoop
+from localspec.server.outbox import Outbox, as_failure
+from localspec.server.pooling_loop import PoolingLoop
 from localspec.server.progress import Progress
 from localspec.system.terminal import show_notices
 

@@ -3,7 +3,8 @@
 The server first sends `Load`, which is answered by `Loaded` or `Failed`, and before it perhaps `Size`, answered by
 `Sized`. Each later exchange has a number: `Generate` is answered by `Accepted` and then `Events`, `Tokenize` by
 `Tokens`, `Render` by `Rendered`, and `Embed` by a `Pooled` for each batch, or any of them by `Failed`. The server ends
-every exchange with `Cancel`. `Others` needs no answer, and `Ping` may come at any time.
+every exchange with `Cancel`, but for one that is not `Generate` and has had its last answer.
+`Others` needs no answer, and `Ping` may come at any time.
 """
 
 from collections.abc import Mapping, Sequence

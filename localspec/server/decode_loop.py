@@ -1,54 +1,25 @@
-"""What the engine process does with its model: it decodes, or it embeds. `receive` runs in the listener's thread."""
+"""What the engine process does with a model that writes text."""
 
-import logging
 import queue
-import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import TYPE_CHECKING, NoReturn
 
-from localspec.data.embeddings import Pooled
 from localspec.data.events import Event
 from localspec.data.request import Request
-from localspec.errors import FileChangedError, InvalidInputError, LocalspecError, PassError, UnavailableError
+from localspec.errors import LocalspecError
 from localspec.server import infill, ipc
+from localspec.server.outbox import Outbox, as_failure, changed_kind
 from localspec.server.progress import Progress
 
 if TYPE_CHECKING:
-    from localspec.api.embedding import Embedder
     from localspec.api.loading import LoadedModel
     from localspec.contracts.text import Tokenizer
     from localspec.engine.engine import Output
     from localspec.speculation.request_state import RequestState
 
-log = logging.getLogger("localspec")
-
 _PREPARING_THREADS = 3
-_MAX_FAILED_STEPS = 2
-_MAX_TOKENIZED_LENGTH = 2**20  # for a model that embeds, whose other requests wait meanwhile
-
-
-class Outbox:
-    def __init__(self, pipe: ipc.Pipe[ipc.FromEngine, ipc.ToEngine]) -> None:
-        self._pipe = pipe
-        self._sending = threading.Lock()
-        self._failed_steps = 0
-
-    def send(self, number: int, message: ipc.FromEngine) -> None:
-        with self._sending, suppress(OSError):  # the listener notices that the server is gone
-            self._pipe.send((number, message))
-
-    def end_step(self, errors: dict[int, LocalspecError]) -> None:
-        """Reports each exchange's error, or raises one that shows that only a new process will serve."""
-        first = next(iter(errors.values()), None)
-        self._failed_steps = self._failed_steps + 1 if isinstance(first, PassError) else 0
-        if first and (isinstance(first, FileChangedError) or self._failed_steps == _MAX_FAILED_STEPS):
-            raise first
-        for number, error in errors.items():
-            self.send(number, ipc.Failed(error))
 
 
 @dataclass(frozen=True)
@@ -85,6 +56,7 @@ class DecodeLoop:
         )
 
     def receive(self, number: int, message: ipc.Question | ipc.Cancel | ipc.Others) -> None:
+        """From the listener's thread."""
         if isinstance(message, ipc.Others):
             self._others_are_busy = message.are_busy
             if self._model.primer:
@@ -148,9 +120,10 @@ class DecodeLoop:
             if isinstance(message, ipc.Generate):
                 self._prepare(number, message)
                 return
+            self._open.discard(number)
             with self._progress.preparing(number):
                 if isinstance(message, ipc.Embed):
-                    raise _changed_kind()
+                    raise changed_kind()
                 if isinstance(message, ipc.Tokenize):
                     self._outbox.send(number, self._tokens(message))
                 else:
@@ -191,67 +164,6 @@ class DecodeLoop:
         return b"".join(_pieces(engine.tokenizer, engine.prompter.tokens(request))).decode(errors="replace")
 
 
-class PoolingLoop:
-    """Requests take turns, a batch each, so that a query does not wait for a whole library to be indexed."""
-
-    def __init__(self, embedder: "Embedder", outbox: Outbox, progress: Progress) -> None:
-        self.check_files = embedder.check_files
-        self._embedder = embedder
-        self._outbox = outbox
-        self._progress = progress
-        self._open: set[int] = set()
-        self._turns: queue.SimpleQueue[tuple[int, Iterator[ipc.FromEngine]]] = queue.SimpleQueue()
-
-    def loaded(self) -> ipc.Loaded:
-        tokenizer = self._embedder.tokenizer
-        return ipc.Loaded(self._embedder.info, tokenizer.bos_text, tokenizer.eos_text)
-
-    def receive(self, number: int, message: ipc.Question | ipc.Cancel | ipc.Others) -> None:
-        if isinstance(message, ipc.Cancel):
-            self._open.discard(number)
-        elif not isinstance(message, ipc.Others):
-            self._open.add(number)
-            self._turns.put((number, self._answers(message)))
-
-    def run(self) -> NoReturn:
-        batches = count()
-        while True:
-            number, answers = self._turns.get()
-            if number not in self._open:
-                continue
-            try:
-                with self._progress.pooling(next(batches)):
-                    answer = next(answers, None)
-            except Exception as error:
-                self._outbox.end_step({number: as_failure(error)})
-                continue
-            if answer:
-                self._outbox.send(number, answer)
-                self._outbox.end_step({})
-                self._turns.put((number, answers))
-
-    def _answers(self, message: ipc.Question) -> Iterator[Pooled | ipc.Tokens]:
-        if isinstance(message, ipc.Embed):
-            yield from self._embedder.pool(message.request)
-            return
-        tokenizer = self._embedder.tokenizer
-        prompt = message.request.prompt if isinstance(message, ipc.Tokenize) else None
-        if isinstance(message, ipc.Tokenize) and isinstance(prompt, str):
-            if len(prompt) > _MAX_TOKENIZED_LENGTH:
-                raise InvalidInputError(
-                    f"The text is over the limit of {_MAX_TOKENIZED_LENGTH:,} characters. Split it."
-                )
-            opening, closing = tokenizer.framing() if message.as_prompt else ([], [])
-            tokens = [*opening, *tokenizer.tokenize(prompt, is_prompt=False), *closing]
-        elif not isinstance(prompt, tuple):
-            raise _changed_kind()
-        elif all(0 <= token < tokenizer.size for token in prompt):
-            tokens = list(prompt)
-        else:
-            raise InvalidInputError(f"The token ids must be from 0 to {tokenizer.size - 1}.")
-        yield ipc.Tokens(tokens, _pieces(tokenizer, tokens))
-
-
 def _pieces(tokenizer: "Tokenizer", tokens: list[int]) -> list[bytes]:
     return [tokenizer.pieces[token] for token in tokens]
 
@@ -259,18 +171,3 @@ def _pieces(tokenizer: "Tokenizer", tokens: list[int]) -> list[bytes]:
 def _may_need_a_grammar(message: ipc.Question) -> bool:
     requests = message.requests if isinstance(message, ipc.Generate) else ()
     return any(request.settings.holds_the_answer or request.settings.tools for request in requests)
-
-
-def _changed_kind() -> LocalspecError:
-    return InvalidInputError("The model's file was replaced by one of another kind. Restart the server.")
-
-
-def as_failure(error: BaseException) -> LocalspecError:
-    if isinstance(error, LocalspecError):
-        return error
-    if isinstance(error, MemoryError):
-        return UnavailableError("The engine ran out of memory. Free some, or lower --ctx-size.")
-    if isinstance(error, RuntimeError) and "start new thread" in str(error):  # Python has no class for this
-        return UnavailableError("The engine ran out of memory or threads. Free some, or lower --ctx-size.")
-    log.error("Unexpected %r", error)
-    return LocalspecError(f"The engine failed with {error!r}, which is a fault in localspec.")
