@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from localspec.data.events import ModelInfo
+from localspec.data.options import MAX_CONTEXT
 from localspec.data.request import Settings
 from localspec.errors import BusyError, LocalspecError, ModelError, UnavailableError
 from localspec.server import ipc, room
@@ -49,7 +50,7 @@ def _promise() -> futures.Future[Any]:
 @dataclass(kw_only=True, eq=False)
 class _Stay(room.Tenant):
     offer: Offer
-    asked_context: int  # which memory may not have allowed, so that asking again is no use
+    asked_context: int
     keep_alive: float
     changed: threading.Condition
     engine: EngineClient | None = None
@@ -302,6 +303,8 @@ class Pool:
             _check_is_wanted(stay)
             self._changed_files.discard(offer.name)
             stay.held = ipc.with_its_process(offer.loaded.info.estimated_bytes)
+            if offer.loaded.info.context_size < stay.asked_context:
+                stay.asked_context = MAX_CONTEXT  # memory allowed no more, so asking for more is no use
             stay.state = "ready"
             stay.idle_since = time.monotonic()
             # All who waited for it, so that no load is in vain.

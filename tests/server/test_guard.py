@@ -3,6 +3,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from localspec.server import page
 from tests.support.processes import DEADLINE, serving
 
 
@@ -53,7 +54,7 @@ def test_the_key_guards_all_but_health_and_the_page(guarded):
             guarded.url + path, headers={name.replace("_", "-"): v for name, v in headers.items()}
         ).status_code
 
-    assert [status(path) for path in ("/", "/page/style.css", "/health")] == [200, 200, 200]
+    assert {status(path) for path in ("/", "/health", *(route.path for route in page.routes()))} == {200}
     assert {status(path) for path in ("/v1/models", "/props", "/metrics", "/api/tags", "/v1/messages", "/none")} == {
         401
     }

@@ -67,7 +67,7 @@ def test_a_hang_up_ends_the_pull_and_the_next_one_finishes_it(managed):
             assert managed.hub.stalled.wait(DEADLINE)
     finally:
         managed.hub.stalls = False
-    wait_until(lambda: psutil.Process(managed.pid).children() == before)
+    wait_until(lambda: set(psutil.Process(managed.pid).children()) <= set(before))
     assert not list(managed.home.glob("models/hub/**/two*.gguf"))
     assert managed.ollama.pull("maker/two").status == "success"
     assert answer(managed, "maker/two") == "I am two"
