@@ -40,9 +40,10 @@ add_variables(cli.commands.values())
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # Windows would write a pipe in a legacy code page.
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="replace")
+    for stream, errors in (sys.stdout, "replace"), (sys.stderr, "backslashreplace"):
+        if isinstance(stream, io.TextIOWrapper):
+            # Windows would write a pipe in a legacy code page.
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors=errors)
     show_notices()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's idle threads would spin while the model loads
     try:
