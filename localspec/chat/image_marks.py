@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from localspec.chat.special_text import new_mark
-from localspec.data.images import IMAGE_PLACE, Image, as_image
+from localspec.data.images import IMAGE_PLACE, MAX_TOTAL_PIXELS, Image, as_image
 from localspec.data.messages import Message
 from localspec.errors import InvalidInputError
 
@@ -16,6 +16,8 @@ class ImageMarks:
         self.images: list[Image] = []
         self._mark = new_mark() if any("images" in message for message in messages) else ""
         self.messages = [self._marked(message) if "images" in message else message for message in messages]
+        if sum(image.pixels for image in self.images) > MAX_TOTAL_PIXELS:
+            raise InvalidInputError(f"The images have over {MAX_TOTAL_PIXELS:,} pixels in all. Shrink them.")
 
     def _marked(self, message: Message) -> Message:
         marked = message.copy()

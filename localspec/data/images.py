@@ -1,8 +1,6 @@
 """Images in a conversation. Only their headers are read here; the backend decodes them."""
 
 import base64
-import functools
-import hashlib
 import io
 import os
 import warnings
@@ -14,7 +12,9 @@ from localspec.errors import InvalidInputError
 
 MAX_IMAGE_BYTES = 20_000_000
 MAX_IMAGE_PIXELS = 64_000_000
-MAX_IMAGES = 64  # in one request
+# In one request.
+MAX_IMAGES = 64
+MAX_TOTAL_PIXELS = 800_000_000
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 # Unicode's object replacement character. If a message has one for each image, the images stand there, or else first.
 IMAGE_PLACE = "\ufffc"
@@ -25,10 +25,7 @@ class Image:
     """A file's bytes. Make it with `as_image` or `from_base64`, which check them."""
 
     data: bytes = field(repr=False)
-
-    @functools.cached_property
-    def digest(self) -> bytes:
-        return hashlib.sha256(self.data).digest()
+    pixels: int
 
 
 ImageSource = Image | bytes | str | os.PathLike[str]
@@ -48,8 +45,7 @@ def as_image(name: str, source: object) -> Image:
             raise InvalidInputError(f"Cannot read the image {name[:200]}: {reason}. Check the path.") from None
     if not isinstance(source, bytes):
         raise invalid(name, "an image file's path or its bytes", source)
-    _check(name, source)
-    return Image(source)
+    return Image(source, _checked_pixels(name, source))
 
 
 def from_base64(name: str, text: str) -> Image:
@@ -65,7 +61,7 @@ def from_base64(name: str, text: str) -> Image:
     return as_image(name, data)
 
 
-def _check(name: str, data: bytes) -> None:
+def _checked_pixels(name: str, data: bytes) -> int:
     import PIL.Image
 
     if len(data) > MAX_IMAGE_BYTES:
@@ -81,3 +77,4 @@ def _check(name: str, data: bytes) -> None:
         raise InvalidInputError(f"{name} is not a PNG, JPEG, WebP, GIF or BMP image. Convert it to one.") from None
     if width * height > MAX_IMAGE_PIXELS:
         raise too_large
+    return width * height

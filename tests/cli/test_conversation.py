@@ -5,7 +5,7 @@ import pytest
 
 from localspec import InvalidInputError, StorageError
 from localspec.cli.chat.conversation import Conversation
-from localspec.data.images import MAX_IMAGES, Image
+from localspec.data.images import MAX_IMAGES, as_image
 from localspec.system import files
 
 # Version 1 of the saved form. Every later release must open it.
@@ -78,7 +78,7 @@ def test_version_1_is_saved_again_as_version_2_with_the_same_messages(tmp_path):
 def test_version_2_keeps_images_thinking_the_model_and_options(tmp_path):
     (tmp_path / "chat.json").write_text(SAVED_2, "utf-8")
     conversation = Conversation.load(tmp_path / "chat.json")
-    assert conversation.turns[0]["images"] == [Image(PICTURE)]
+    assert conversation.turns[0]["images"] == [as_image("image", PICTURE)]
     conversation.save(tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text("utf-8")) == json.loads(SAVED_2)
 
@@ -104,7 +104,7 @@ def test_a_chat_too_large_to_open_does_not_replace_one_that_opens(tmp_path, monk
 
 def test_a_chat_with_more_images_than_a_request_takes_is_saved_whole_and_fitted(tmp_path):
     conversation = Conversation()
-    conversation.turns = [{"role": "user", "content": "", "images": [Image(PICTURE)]}] * (MAX_IMAGES + 1)
+    conversation.turns = [{"role": "user", "content": "", "images": [as_image("image", PICTURE)]}] * (MAX_IMAGES + 1)
     conversation.save(tmp_path / "chat.json")
     assert Conversation.load(tmp_path / "chat.json").turns == conversation.turns
     assert conversation.fit(len, 1000, 10) == 1

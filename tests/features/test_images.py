@@ -218,6 +218,7 @@ def model(tmp_path_factory):
         ([picture() + bytes(MAX_IMAGE_BYTES)], "limit of 20,000,000 bytes"),
         ([png_that_claims(9000)], "limit of 64,000,000 pixels"),
         ([png_that_claims(2**30)], "limit of 64,000,000 pixels"),
+        ([png_that_claims(8000)] * 13, "800,000,000 pixels in all"),
         ([picture()] * (MAX_IMAGES + 1), "at most 64 images"),
         (["no such file.png"], "Cannot read the image no such file.png"),
         ([5], "path or its bytes"),

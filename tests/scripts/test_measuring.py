@@ -1,6 +1,8 @@
 """The scripts behind docs/performance.md. No test here depends on a speed."""
 
 import json
+import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import sys
 from tests.conftest import REAL_HOME, ROOT
 from tests.support.contexts import needs_kernels
 from tests.support.processes import COMMAND
+from tests.support.stand_in_hub import stand_in_hub
 
 
 def script(name, *arguments):
@@ -51,6 +54,36 @@ def test_compare_says_which_server_did_not_start(tmp_path):
     assert result.returncode == 1
     assert "ours did not start" in result.stderr
     assert "absent.gguf" in result.stderr
+
+
+def test_the_headline_benchmark_pulls_races_and_prints_its_table(machine, tiny, tmp_path, monkeypatch):
+    peer = tmp_path / "peer"
+    peer.write_text(f'#!/bin/sh\nexec {shlex.join(COMMAND)} serve --draft-tokens 0 "$@"\n')
+    peer.chmod(0o755)
+    quick = "--count", "2", "--max-tokens", "30", "--prompt-tokens", "300", "--primed", "20", "--threads", "1"
+    with stand_in_hub() as hub:
+        hub.files["org/Tiny-GGUF/tiny-Q4_K_M.gguf"] = tiny.read_bytes()
+        for name, value in hub.environment.items():
+            monkeypatch.setenv(name, value)
+        result = script("headline.py", "org/Tiny-GGUF:Q4_K_M", "--llama-server", peer, *quick)
+    assert result.returncode == 0, result.stderr
+    row = result.stdout.splitlines()[-1]
+    assert row.startswith("| tiny-Q4_K_M | ")
+    assert len(re.findall(r"\d\.\dx", row)) == 4
+
+
+def test_every_edit_of_the_benchmark_names_a_variable_of_its_function(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    headline = runpy.run_path(str(ROOT / "scripts/headline.py"))
+    edits = headline["_PROMPTS"]["edits"]
+    assert len(edits) >= 10
+    for edit in edits:
+        assert len(re.findall(rf"\b{edit[2]}\b", headline["edit_prompt"](*edit))) > 2
+
+
+@needs_kernels
+def test_time_prompts_finds_the_same_text_after_a_kill(tiny):
+    assert script("time_prompts.py", "disk-cache", tiny, "--prompt-tokens", "400").stdout.endswith("| True |\n")
 
 
 @needs_kernels
