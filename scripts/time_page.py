@@ -50,7 +50,7 @@ RECORD_FRAMES = """() => {
 }"""
 AWAIT_END = """async () => {
     while (!document.querySelector(".reply[aria-busy=false]")) await new Promise(go => setTimeout(go, 200));
-    await new Promise(go => setTimeout(go, 200));
+    for (const frames = drawn.length; drawn.length < frames + 2;) await new Promise(requestAnimationFrame);
     return drawn;
 }"""
 

@@ -124,6 +124,9 @@ def test_a_reply_goes_on_while_another_conversation_is_shown(page, stand_in):
 
 def test_settings_are_kept_and_sent_and_bad_ones_are_not(page, stand_in):
     choose(page, system="Be brief.", temperature=0, top_k=7, seed=0, reasoning_effort="none")
+    button(page, "Settings").click()
+    page.get_by_label("Min-p").fill("0.5")
+    page.keyboard.press("Escape")
     choose(page, top_p=3)
     expect(page.get_by_role("dialog")).to_be_visible()
     page.reload()
@@ -131,6 +134,7 @@ def test_settings_are_kept_and_sent_and_bad_ones_are_not(page, stand_in):
     (body,) = stand_in.bodies
     assert turns(body) == [("system", "Be brief."), ("user", "hi")]
     assert body.items() >= {"temperature": 0, "top_k": 7, "seed": 0, "reasoning_effort": "none"}.items()
+    assert body["min_p"] == 0.5
     assert "top_p" not in body
 
 

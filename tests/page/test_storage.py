@@ -222,6 +222,7 @@ def test_without_storage_the_page_still_chats_and_exports(page, stand_in):
         refusal = "{get() { throw new DOMException('Denied', 'SecurityError'); }}"
         page.add_init_script(f"Object.defineProperty(window, '{name}', {refusal})")
     page.reload()
+    expect(page.get_by_role("navigation")).to_contain_text("storage cannot be read")
     ask(page, "one")
     button(page, "New chat").click()
     ask(page, "two")

@@ -43,6 +43,9 @@ a
 Setext
 ===
 
+[twice]: https://example.org/first
+[twice]: https://example.org/second
+
 See [later][note].
 
 One more.

@@ -27,7 +27,7 @@ export function readText(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read. Check that it is a file and is still there.`));
+    reader.onerror = () => reject(new Error(`${file.name} cannot be read. Check that it is not a folder.`));
     reader.readAsText(file);
   });
 }

@@ -89,10 +89,10 @@ function checked(conversation) {
 
 /** The newest first. If the browser refuses storage, those in memory are still listed. */
 export async function list() {
-  const stored = await store.list().catch(() => []);
-  const entries = new Map(stored.map(entry => [entry.id, entry]));
+  const stored = await store.list().catch(() => null);
+  const entries = new Map(stored?.map(entry => [entry.id, entry]));
   for (const {conversation} of unsaved()) entries.set(conversation.id, conversation);
-  return [...entries.values()].sort((one, other) => other.updated - one.updated);
+  return {entries: [...entries.values()].sort((one, other) => other.updated - one.updated), isRefused: !stored};
 }
 
 /** As it stands, even if damaged. */

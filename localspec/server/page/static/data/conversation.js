@@ -73,7 +73,7 @@ export function wordsOf(message) {
 
 export const imagesOf = message => message.attachments?.filter(file => file.image) ?? [];
 
-/** As the server takes them. An empty reply is left out and its neighbours are joined, for templates that need turns. */
+/** For the server. An empty reply is left out and its neighbours are joined, since some templates insist on turns. */
 export function asTurns(conversation, path) {
   const turns = [];
   for (const message of path.map(index => conversation.messages[index])) {

@@ -9,7 +9,7 @@ const isText = value => typeof value === "string";
 const isObject = value => typeof value === "object" && value !== null;
 const optional = check => value => value === undefined || check(value);
 const listOf = check => value => Array.isArray(value) && value.every(check);
-const shaped = checks => value => isObject(value) && Object.entries(checks).every(([name, check]) => check(value[name]));
+const shaped = checks => value => isObject(value) && Object.keys(checks).every(name => checks[name](value[name]));
 const isIndexBelow = (value, end) => value === null || (Number.isInteger(value) && value >= 0 && value < end);
 
 const areRuns = listOf(run => Array.isArray(run) && SOURCES.includes(run[0]) && isText(run[1]));

@@ -11,7 +11,8 @@ export function decorated(tree, node) {
   const {href} = attributes;
   if (href) return tag(name, {href, title: href, target: "_blank", rel: "noopener noreferrer"}, children);
   if (name === "pre") {
-    const bar = tag("div", {class: "row"}, [tag("span", {}, [attributes["data-language"]]), widget("copy", copyButton)]);
+    const language = tag("span", {}, [attributes["data-language"]]);
+    const bar = tag("div", {class: "row"}, [language, widget("copy", copyButton)]);
     return tag("div", {class: "code", dir: "ltr"}, [bar, tag(name, SCROLLS, children)]);
   }
   if (name === "table") return tag("div", {class: "table", ...SCROLLS}, [tree]);

@@ -5,8 +5,9 @@ import hljs from "../vendor/highlight/highlight.min.js";
 import {Marked} from "../vendor/marked/marked.esm.js";
 
 const MAX_HIGHLIGHTED_LENGTH = 50_000;
+const TAGS = "a blockquote br code del em h3 h4 h5 h6 hr li ol p pre span strong table tbody td th thead tr ul";
 const ALLOWED = {
-  ALLOWED_TAGS: "a blockquote br code del em h3 h4 h5 h6 hr li ol p pre span strong table tbody td th thead tr ul".split(" "),
+  ALLOWED_TAGS: TAGS.split(" "),
   ALLOWED_ATTR: ["align", "class", "data-language", "href", "start"],
   ADD_URI_SAFE_ATTR: ["align", "data-language", "start"],
   ALLOWED_URI_REGEXP: /^(https?:\/\/|mailto:)/i,
@@ -45,15 +46,15 @@ const marked = new Marked({
     {
       name: "formula",
       level: "inline",
-      start: source => source.match(/\$|\\[([]/)?.index,
-      tokenizer: source => formulaToken(DISPLAY_FORMULA.exec(source), true) ?? formulaToken(INLINE_FORMULA.exec(source)),
+      start: text => text.match(/\$|\\[([]/)?.index,
+      tokenizer: text => formulaToken(DISPLAY_FORMULA.exec(text), true) ?? formulaToken(INLINE_FORMULA.exec(text)),
       renderer: ({tex, display}) => `<span class="formula${display ? " display" : ""}">${escaped(tex)}</span>`,
     },
     {
       // Or a line in it that starts with "- " or is only "=" would be taken for Markdown.
       name: "formulaBlock",
       level: "block",
-      tokenizer: source => formulaToken(DISPLAY_FORMULA.exec(source), true),
+      tokenizer: text => formulaToken(DISPLAY_FORMULA.exec(text), true),
     },
   ],
 });
@@ -63,6 +64,7 @@ export function blocksOf(text) {
   const blocks = [];
   let start = 0;
   for (const token of marked.lexer(text)) {
+    start = Math.max(start, text.indexOf(token.raw, start)); // a link that is defined twice leaves a gap
     if (token.type !== "space" && token.type !== "def") blocks.push({token, start});
     start += token.raw.length;
   }

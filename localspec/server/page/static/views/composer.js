@@ -104,7 +104,8 @@ function lastReply() {
 
 function update() {
   const chat = chats.current;
-  if (chat !== shownChat) showDraft(drafts.get(draftName(chat)) ?? {text: read("sessionStorage", draftName(chat)).text});
+  const name = draftName(chat);
+  if (chat !== shownChat) showDraft(drafts.get(name) ?? {text: read("sessionStorage", name).text});
   shownChat = chat;
   if (!chat.job && document.activeElement === byId("stop")) message.focus();
   // Stop is a button of its own, so that a double click on Send cannot reach it.

@@ -5,6 +5,7 @@ import {laterStart, tokensUsed} from "../data/context.js";
 import * as models from "../data/models.js";
 import * as settings from "../data/settings.js";
 import {byId, count, once, setText} from "../dom.js";
+import {announce} from "./notices.js";
 
 export function showGauge(draft) {
   const {conversation, job} = chats.current;
@@ -24,5 +25,6 @@ export function showGauge(draft) {
 function makeRoom() {
   chats.current.conversation.first = laterStart(chats.current.conversation);
   chats.current.commit();
+  announce("The older messages are now left out.");
   byId("message").focus();
 }

@@ -26,7 +26,8 @@ export function manage(id, title) {
     };
     byId("title").value = title;
     for (const name of ["title", "rename", "export-markdown"]) byId(name).disabled = Boolean(faultOf(entry));
-    byId("manage-form").onsubmit = () => attempt("It was not renamed", () => chats.rename(id, byId("title").value.trim()));
+    const rename = () => chats.rename(id, byId("title").value.trim());
+    byId("manage-form").onsubmit = () => attempt("It was not renamed", rename);
     byId("export-markdown").onclick = closing(() => download(title, "md", asMarkdown(entry)));
     byId("export-json").onclick = closing(() => download(title, "json", asJson([entry])));
     byId("delete").onclick = closing(() => remove(id, title));
@@ -47,7 +48,7 @@ function remove(id, title) {
 
 function exportAll() {
   return attempt("Nothing was exported", async () => {
-    const entries = await Promise.all((await chats.list()).map(({id}) => chats.entry(id)));
+    const entries = await Promise.all((await chats.list()).entries.map(({id}) => chats.entry(id)));
     download("localspec conversations", "json", asJson(entries));
   });
 }
@@ -81,7 +82,7 @@ export function start() {
   byId("import-file").onchange = importChosen;
   chats.listChanged.listen(warnOfUnsaved);
   chats.forked.listen(({conversation}) => {
-    notify("forked", `Another tab changed this conversation too. Both are kept: this one is “${conversation.title}”.`);
+    notify("forked", `Another tab changed it too. Both are kept: this conversation is now “${conversation.title}”.`);
   });
   addEventListener("beforeunload", event => {
     if (chats.unsaved().length || chats.isWriting()) event.preventDefault();

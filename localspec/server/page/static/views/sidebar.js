@@ -34,7 +34,7 @@ function itemOf({id, title}) {
 
 async function showList() {
   const turn = ++listings;
-  const entries = await chats.list();
+  const {entries, isRefused} = await chats.list();
   if (turn !== listings) return;
   const wanted = byId("search").value.trim().toLowerCase();
   const before = items;
@@ -45,7 +45,8 @@ async function showList() {
     item.firstChild.ariaCurrent = entry.id === chats.current.conversation.id ? "page" : null;
     items.set(entry.id, item);
   }
-  const none = element("li", {className: "none"}, entries.length ? "No title has that." : "No conversations yet.");
+  const whyEmpty = isRefused ? "The browser's storage cannot be read." : "No conversations yet.";
+  const none = element("li", {className: "none"}, entries.length ? "No title has that." : whyEmpty);
   setChildren(byId("conversations"), items.size ? [...items.values()] : [none]);
   byId("export-all").disabled = !entries.length;
 }
