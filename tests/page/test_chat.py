@@ -162,11 +162,18 @@ def test_text_files_are_read_as_people_save_them_and_others_are_refused(page, st
         "latin.txt": ("text/plain", text.encode("cp1252")),
         "paper.pdf": ("application/pdf", b"%PDF-1.4"),
         "huge.txt": ("text/plain", b"a" * 2_000_001),
+        "empty.txt": ("text/plain", b""),
         "photo.png": ("image/png", b""),
     }
     expect(page.get_by_role("banner")).to_contain_text("stand-in")
     attach(page, good | bad)
-    for words in "latin.txt is neither", "paper.pdf is neither", "huge.txt is over", "this model cannot see":
+    for words in (
+        "latin.txt is neither",
+        "paper.pdf is neither",
+        "huge.txt is over",
+        "is empty",
+        "this model cannot see",
+    ):
         expect(page.locator("#notices")).to_contain_text(words)
     ask(page, "Compare.")
     assert turns(stand_in.bodies[0]) == [("user", "".join(f"File: {name}\n\n{text}\n\n" for name in good) + "Compare.")]

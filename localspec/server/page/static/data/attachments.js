@@ -16,6 +16,7 @@ export async function readAttachment(file, seesImages) {
   if (file.size > limit) throw new Error(`${name} is over the limit of ${limit / 1e6} MB. Attach a smaller file.`);
   if (isImage) return {name, image: await readImage(file, name)};
   const text = await readText(file);
+  if (!text) throw new Error(`${name} is empty. Check that it was saved.`);
   if (/[\0\ufffd]/.test(text) || text.startsWith("%PDF-")) {
     throw new Error(`${name} is neither an image nor text in UTF-8. Save it as one of those.`);
   }
