@@ -123,8 +123,9 @@ class Pool:
                 raise BusyError(f"{MAX_OPEN_REQUESTS} requests are already waiting. Try again shortly.")
             ticket = _Ticket(next(self._clock), offer, terms._replace(context_size=context_size))
             self._waiting.append(ticket)
-            self._settle()
         try:
+            with self._lock:
+                self._settle()
             engine = (await _admission(ticket)).engine
             assert engine
             yield engine
@@ -237,8 +238,8 @@ class Pool:
             changed=threading.Condition(self._lock),
             engine=engine,
         )
+        threading.Thread(target=self._run, args=(stay,), daemon=True).start()  # first, as it can fail
         self._stays.append(stay)
-        threading.Thread(target=self._run, args=(stay,), daemon=True).start()
 
     def _grant(self, stay: _Stay) -> None:
         assert stay.wanted is not None
