@@ -132,4 +132,6 @@ def describe(info: ModelInfo, settings: Settings) -> str:
     additions = [f"LoRA {path.stem}{f' at {scale:g}' * (scale != 1)}" for path, scale in info.loras]
     additions += [f"images by {info.projector_path.stem}"] if info.projector_path else []
     model = f"{info.name} ({', '.join(additions)})" if additions else info.name
+    if info.task != "generate":
+        return f"{model} | {info.task}s | {hardware} | context {info.context_size:,}"
     return f"{model} | {drafting} | {hardware} | context {info.context_size:,} | {promise}"
