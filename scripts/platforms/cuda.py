@@ -23,7 +23,7 @@ NOT_SHOWN = "any code on a GPU, optimized machine code for one, CUDA 11 and 12, 
 _CHEAPLY = {
     **tools.UNOPTIMIZED,
     "CMAKE_CUDA_ARCHITECTURES": "75-virtual",
-    "CMAKE_CUDA_FLAGS_RELEASE": "-DNDEBUG -Ofc max",
+    "CMAKE_CUDA_FLAGS_RELEASE": "-DNDEBUG -Ofc max -Xptxas -O0",
 }
 
 
@@ -48,6 +48,7 @@ def _libraries(folder: Path) -> Path:
     tools.debian("binutils")
     toolkit = tools.conda("cuda-tools", "cuda-version=13.0", "cuda-nvcc-impl", "libcublas-dev")
     options = {**builds.cmake_options(builds.CUDA), **_CHEAPLY, "CMAKE_CUDA_COMPILER": toolkit / "bin/nvcc"}
+    options["CUDAToolkit_ROOT"] = toolkit / "targets/x86_64-linux"
     built = tools.cmake(tools.binding_source(), "cuda", options, ["ggml"]) / "bin"
     shutil.copytree(Path(llama.llama_cpp._lib._name).parent, folder, ignore=shutil.ignore_patterns("libggml*"))
     for path in built.glob("libggml*"):
