@@ -46,7 +46,7 @@ def check(tests: list[str]) -> None:
 def _libraries(folder: Path) -> Path:
     """CUDA changes only ggml, so the libraries above it are this environment's."""
     tools.debian("binutils")
-    toolkit = tools.conda("cuda-tools", "cuda-version=13.0", "cuda-nvcc-impl", "libcublas-dev")
+    toolkit = tools.conda("cuda-tools", "cuda-version=13.0", "cuda-nvcc-impl", "cuda-nvml-dev", "libcublas-dev")
     options = {**builds.cmake_options(builds.CUDA), **_CHEAPLY, "CMAKE_CUDA_COMPILER": toolkit / "bin/nvcc"}
     options["CUDAToolkit_ROOT"] = toolkit / "targets/x86_64-linux"
     built = tools.cmake(tools.binding_source(), "cuda", options, ["ggml"]) / "bin"
