@@ -34,7 +34,7 @@ def _without_leftovers(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="check-gpu --bundle", description=__doc__)
     parser.add_argument("--python", default="3.12", metavar="VERSION", help="the other machine's")
-    parser.add_argument("--system", default="x86_64-manylinux_2_28", help="as uv's --python-platform names it")
+    parser.add_argument("--system", default="x86_64-manylinux_2_31", help="as uv's --python-platform names it")
     parser.add_argument("--output", type=Path, default=tools.ROOT / "build" / f"{_NAME}.tar.gz")
     options = parser.parse_args()
     tools.WORK.mkdir(parents=True, exist_ok=True)

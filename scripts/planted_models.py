@@ -57,7 +57,7 @@ def written(folder: Path, size: str) -> Models:
 
 
 def _guesses(places: int) -> NDArray[np.float64]:
-    """For each place, a drafter's probabilities, that of the right token first. It is their best 75% of the time."""
+    """For each place, a drafter's probabilities, that of the right token first. It is their best 72% of the time."""
     generator = np.random.default_rng(0)
     probabilities = np.maximum(generator.dirichlet([0.4] * _CHOICES, places), 1e-4)
     rows = [np.roll(row, -generator.choice(_CHOICES, p=row / row.sum())) for row in probabilities]

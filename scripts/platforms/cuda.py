@@ -19,6 +19,7 @@ SHOWN = (
 )
 NOT_SHOWN = "any code on a GPU, optimized machine code for one, CUDA 11 and 12, and the binding's own CUDA wheels."
 
+_TARGET = "targets/x86_64-linux"
 # The installer compiles for the card at hand. Without one, this is portable code for one generation, unoptimized.
 _CHEAPLY = {
     **tools.UNOPTIMIZED,
@@ -46,9 +47,12 @@ def check(tests: list[str]) -> None:
 def _libraries(folder: Path) -> Path:
     """CUDA changes only ggml, so the libraries above it are this environment's."""
     tools.debian("binutils")
-    toolkit = tools.conda("cuda-tools", "cuda-version=13.0", "cuda-nvcc-impl", "cuda-nvml-dev", "libcublas-dev")
+    toolkit = tools.conda("cuda-tools", "cuda-version=13.0", "cuda-nvcc-impl", "libcublas-dev")
+    # This one header is not to be had for every version, and the library behind it is only opened at run time.
+    nvml = tools.conda("cuda-nvml", "cuda-nvml-dev")
+    shutil.copy2(nvml / _TARGET / "include/nvml.h", toolkit / _TARGET / "include")
     options = {**builds.cmake_options(builds.CUDA), **_CHEAPLY, "CMAKE_CUDA_COMPILER": toolkit / "bin/nvcc"}
-    options["CUDAToolkit_ROOT"] = toolkit / "targets/x86_64-linux"
+    options["CUDAToolkit_ROOT"] = toolkit / _TARGET
     built = tools.cmake(tools.binding_source(), "cuda", options, ["ggml"]) / "bin"
     shutil.copytree(Path(llama.llama_cpp._lib._name).parent, folder, ignore=shutil.ignore_patterns("libggml*"))
     for path in built.glob("libggml*"):
