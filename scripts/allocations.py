@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 from localspec.backend import native
 
-_BUFFER = re.compile(rb"(\S+) +(?:model|KV|RS|compute) buffer size = +([\d.]+) MiB")
+# A compute buffer may be reserved several times, so it counts when its context is freed.
+_BUFFER = re.compile(rb"(\S+) +(?:(?:model|KV|RS) buffer size =|compute buffer size (?:is|of)) +([\d.]+) MiB")
 
 
 @contextmanager
 def allocations() -> Iterator[Counter[str]]:
-    """Bytes by the name of the buffer type, which for a GPU's own memory is the device's."""
+    """Bytes by the name of the buffer type, which for a GPU's own memory is the device's. Close models inside."""
     allocated: Counter[str] = Counter()
 
     @native.llama.llama_log_callback

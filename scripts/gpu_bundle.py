@@ -23,6 +23,7 @@ _LLAMA_CPP = (
     "scripts",
     "src",
     "tools",
+    "ui",
     "vendor",
 )
 

@@ -32,6 +32,7 @@ from localspec.measure.runs import with_fixed_drafts
 
 _GOAL = 1.2
 _ESTIMATE_TOLERANCE = 0.1
+_NEGLIGIBLE_BYTES = 8 * 2**20  # beside the 512 MiB that the fit leaves free
 _PROMPTS = [f"Count on from {digit}" for digit in range(4)]
 # llama-server's settings that are tried with each drafter: the longest draft, and the least probability of its tokens.
 _PEER_SETTINGS = ((2, 0), (4, 0), (4, 0.5), (8, 0.5), (8, 0.75))
@@ -40,14 +41,14 @@ Result = tuple[bool, str]
 
 def check(options: LoadOptions, tokens: int) -> tuple[ModelInfo, list[Result]]:
     offered = fit.offered_devices(options)
-    with ExitStack() as resources:
-        with allocations() as allocated:
-            engine, info, *_ = load_model(options, resources)
+    with allocations() as allocated, ExitStack() as resources:
+        engine, info, *_ = load_model(options, resources)
         results = [(bool(info.gpu), f"layers: {dict(info.layers)}; the draft's: {dict(info.draft_layers)}")]
         if info.gpu and info.kernel:
             matrices = engine.target.matrices_on_our_kernels()
             results.append((matrices > 0, f"our {info.kernel} kernels took {matrices} matrices of the CPU's layers"))
-        return info, [*results, *check_estimates(info, offered, allocated), check_rejections(engine, tokens)]
+        results.append(check_rejections(engine, tokens))
+    return info, [*results, *check_estimates(info, offered, allocated)]
 
 
 def check_estimates(info: ModelInfo, offered: Sequence[devices.Device], allocated: Counter[str]) -> Iterator[Result]:
@@ -60,7 +61,7 @@ def check_estimates(info: ModelInfo, offered: Sequence[devices.Device], allocate
     for place, estimate in (+estimates).items():
         measured = sum(size for buffer, size in allocated.items() if place in buffer)
         text = f"memory on {place}: {estimate / 1e6:,.0f} MB estimated, {measured / 1e6:,.0f} MB allocated"
-        yield abs(estimate - measured) <= _ESTIMATE_TOLERANCE * measured, text
+        yield abs(estimate - measured) <= max(_ESTIMATE_TOLERANCE * measured, _NEGLIGIBLE_BYTES), text
 
 
 def check_rejections(engine: Engine, tokens: int) -> Result:
@@ -93,6 +94,8 @@ def contestants(info: ModelInfo, head: Path | None, arguments: argparse.Namespac
     shared = ["--port", "{port}", "--ctx-size", str(info.context_size)]
     shared += ["--rpc", arguments.rpc] if arguments.rpc else []
     peer = [arguments.llama_server, "-m", str(info.path), "-np", "1", *shared]
+    if info.gpu and not arguments.rpc:  # or one that lacks the backend would race on the CPU without a word
+        peer += ["--device", ",".join(name for name in info.layers if name != "CPU")]
     # Planted text goes round in a circle, which lookup would give away.
     ours = [sys.executable, "-m", "localspec", "serve", str(info.path), *shared, *(["--no-lookup"] if head else [])]
     kind = (info.draft_head or "simple").lower().replace("-", "").replace("assistant", "mtp").split()[0]

@@ -82,11 +82,12 @@ def _gpu_options() -> dict[str, str]:
 
 
 def _cmake(arguments: Sequence[object], deadline: float | None) -> None:
-    with subprocess.Popen(["cmake", *map(str, arguments)], start_new_session=True) as process:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with subprocess.Popen(["cmake", *map(str, arguments)], preexec_fn=os.setpgrp) as process:
         try:
             process.wait(deadline and deadline - time.monotonic())
         except (subprocess.TimeoutExpired, KeyboardInterrupt):
-            os.killpg(process.pid, signal.SIGINT)  # on which the build removes its half-written files
+            os.killpg(process.pid, signal.SIGTERM)  # on which the build removes its half-written files
             print("The build is not finished. Run this step again, and it goes on.", file=sys.stderr)
             sys.exit(_TRY_AGAIN)
     if process.returncode:

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import localspec
+from localspec.backend import devices
 from localspec.hub import catalog
 from localspec.hub.names import resolve
 from localspec.hub.pull import cached_checkpoint
@@ -28,6 +29,8 @@ def session_home(tmp_path_factory):
     for name in [name for name in os.environ if name.startswith("LOCALSPEC_")]:
         del os.environ[name]
     os.environ["LOCALSPEC_HOME"] = str(tmp_path_factory.mktemp("home"))
+    if not devices.gpus():
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # or a laptop's idle GPU would add a notice to every command
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ NOT_SHOWN = "anything running on macOS, Apple's compiler, Metal itself, and spee
 
 _MACH_O_64 = 0xFEEDFACF
 _ARM64 = 0x0100000C
-_MAC_TESTS = ["tests/backend/test_laptops.py", "tests/test_exit.py", "tests/install/test_choosing.py"]
+_MAC_TESTS = ["tests/backend/test_laptops.py", "tests/install/test_choosing.py"]
 
 
 def check(tests: list[str]) -> None:
@@ -29,6 +29,7 @@ def check(tests: list[str]) -> None:
     tools.expect(bool(names) and not missing, f"they have the {len(names)} functions that Python binds", missing)
     if not tests:
         tools.show(sys.executable, *tools.PYTEST, "tests/kernels", "-k", "qemu")
+        tools.show(sys.executable, *tools.PYTEST, "tests/features/test_python_api.py", "-k", "mac")
     tools.show(sys.executable, *tools.PYTEST, *(tests or _MAC_TESTS))
 
 
@@ -36,9 +37,11 @@ def _kernels() -> Path:
     """Zig carries a clang, a linker and the headers of macOS's C library."""
     zig = tools.pip_tool("ziglang==0.14.1")
     command = f'"{zig}/ziglang/zig" c++ -target aarch64-macos.12.0'
-    # Zig names CPUs in its own way, and every Apple CPU has what the flag asks for.
-    drop_march = 'for word; do shift; case "$word" in -march=*) ;; *) set -- "$@" "$word" ;; esac; done'
+    # Zig names CPUs in its own way, and every Apple CPU has what -march asks for. It links no bundles.
+    cases = '-march=*) ;; -bundle) set -- "$@" -shared ;; *) set -- "$@" "$word" ;;'
+    translate = f'for word; do shift; case "$word" in {cases} esac; done'
     cache = f'export ZIG_GLOBAL_CACHE_DIR="{tools.WORK}/zig-cache"'
-    compiler = tools.script("zig-c++", f'#!/bin/sh\n{cache}\n{drop_march}\nexec {command} "$@"\n')
+    compiler = tools.script("zig-c++", f'#!/bin/sh\n{cache}\n{translate}\nexec {command} "$@"\n')
     options = {"CMAKE_SYSTEM_NAME": "Darwin", "CMAKE_SYSTEM_PROCESSOR": "arm64", "CMAKE_CXX_COMPILER": compiler}
+    options["CMAKE_INSTALL_NAME_TOOL"] = "true"  # CMake insists on one, which only installing would use
     return tools.cmake(tools.ROOT, "macos-kernels", options) / "localspec_kernels.so"

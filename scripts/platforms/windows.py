@@ -27,6 +27,11 @@ _FOLDER = tools.WORK / "windows" / "Zoë fíles 日本"
 _CHECKOUT = _FOLDER / "check out"
 _VENV = _FOLDER / "vénv"
 _TEST_PACKAGES = ("anthropic", "grimp", "httpx", "hypothesis", "jsonschema", "ollama", "openai", "pip", "pytest")
+# Wine 8 makes no symbolic links.
+_NOT_UNDER_WINE = (
+    "tests/hub/test_discover.py::test_every_origin_is_listed_and_runs_by_its_name_in_place",
+    "tests/hub/test_discover.py::test_what_cannot_run_is_marked_with_the_reason",
+)
 _WINE = {
     "WINEPREFIX": str(tools.WORK / "windows" / "prefix"),
     "WINEDEBUG": "-all",
@@ -38,8 +43,7 @@ _WINE = {
 
 
 def check(tests: list[str]) -> None:
-    lines = (_HERE / "windows_tests.txt").read_text().splitlines()
-    listed = [line for line in lines if line and not line.startswith("#")]
+    listed = ["@scripts/platforms/windows_tests.txt", *(f"--deselect={test}" for test in _NOT_UNDER_WINE)]
     with _wine_environment() as python:
         _show(python, *tools.PYTEST, "-m", "not real", *(tests or listed))
 

@@ -122,8 +122,9 @@ def test_a_small_budget_offloads_in_part_and_the_gpu_holds_no_more(load, tmp_pat
     path = write_model(tmp_path / "m.gguf", layers=24, weights="q8_0")
     name = devices.gpus()[0].name
     budget = load(path).info.estimated_bytes[name] * 0.7
-    with allocations() as allocated:
-        engine, info, *_ = load(path, max_vram=budget / 1e9)
+    options = LoadOptions(model=path, draft=None, lookup=False, ctx_size=512, threads=1, max_vram=budget / 1e9)
+    with allocations() as allocated, ExitStack() as resources:
+        engine, info, *_ = load_model(options, resources)
+        assert run(engine, "ab", max_tokens=2).usage.completion_tokens == 2
     assert 0 < info.layers[name] < 25
     assert 0.5 * budget < allocated[name] <= budget
-    assert run(engine, "ab", max_tokens=2).usage.completion_tokens == 2
