@@ -1,4 +1,4 @@
-# Halves the time that llama-cpp-python takes to compile. CMake reads this after each project(), as CMAKE_PROJECT_INCLUDE.
+# Leaves out what we do not use of llama-cpp-python. CMake reads this after each project(), as CMAKE_PROJECT_INCLUDE.
 if(NOT PROJECT_NAME STREQUAL "llama.cpp")
   return()
 endif()
@@ -43,3 +43,12 @@ function(localspec_drop_cpu_modules)
   endforeach()
 endfunction()
 cmake_language(DEFER DIRECTORY ${CMAKE_SOURCE_DIR} CALL localspec_drop_cpu_modules)
+
+# The binding's libraries look only beside themselves, and a CUDA toolkit is often not on the loader's path.
+function(localspec_remember_cuda)
+  if(TARGET ggml-cuda)
+    cmake_path(GET CUDA_cublas_LIBRARY PARENT_PATH folder)
+    set_property(TARGET ggml-cuda APPEND PROPERTY INSTALL_RPATH ${folder})
+  endif()
+endfunction()
+cmake_language(DEFER DIRECTORY ${CMAKE_SOURCE_DIR} CALL localspec_remember_cuda)
