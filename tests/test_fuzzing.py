@@ -37,7 +37,7 @@ NAMES = ["smollm2", "qwen3:8b", "org/repo:Q4_K_M", "~/m.gguf", "https://hf.co/or
 @given(name=st.sampled_from(NAMES).flatmap(spoiled) | st.text())
 @example(name="hf.co/org/repo/blob/%2e%2e/..%2F..%2Fm.gguf")
 def test_a_model_name_leads_into_the_store_or_to_a_message(machine, monkeypatch, name):
-    monkeypatch.setattr(names, "pull", lambda entry: entry.path)
+    monkeypatch.setattr(names, "pull", lambda entry, **_: entry.path)
     monkeypatch.setattr(names, "pull_reference", lambda wanted, **_: catalog.repository_store() / wanted.repository)
     with suppress(LocalspecError):
         path = names.resolve(name)

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from localspec.data.images import IMAGE_PLACE, MAX_IMAGES, Image
+from localspec.data.images import IMAGE_PLACE, MAX_IMAGES, as_image
 from localspec.data.request import Settings
 from localspec.server.body import MAX_BODY_BYTES
 from localspec.server.protocols import anthropic, ollama, openai, responses
@@ -108,14 +108,17 @@ def test_images_keep_their_places_in_results_too_and_a_bad_one_in_the_history_le
     messages = [user([first, text, second, text, bad]), assistant([first]), user([result])]
     question, answer, outcome = prompt_of(anthropic.Messages, {"messages": messages})
     assert question["content"] == f"{IMAGE_PLACE}or{IMAGE_PLACE}or\n[image: left out, as its data could not be read]"
-    assert (question["images"], "images" in answer) == ([Image(picture(0)), Image(picture(1))], False)
-    assert (outcome["role"], outcome["images"]) == ("tool", [Image(picture(1))])
+    assert (question["images"], "images" in answer) == (
+        [as_image("image", picture(0)), as_image("image", picture(1))],
+        False,
+    )
+    assert (outcome["role"], outcome["images"]) == ("tool", [as_image("image", picture(1))])
     output = {
         "type": "function_call_output",
         "call_id": "1",
         "output": [{"type": "input_image", "image_url": PICTURES[0]}],
     }
-    assert prompt_of(responses.Responses, {"input": [output]})[0]["images"] == [Image(picture(0))]
+    assert prompt_of(responses.Responses, {"input": [output]})[0]["images"] == [as_image("image", picture(0))]
 
 
 def test_the_limits(seeing):
