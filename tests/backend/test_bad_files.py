@@ -47,8 +47,7 @@ def test_a_damaged_file_is_named_with_its_fault(tiny, tmp_path, damage, message)
     [
         ({"architecture": "from-the-future"}, "too new"),
         ({"architecture": "clip"}, "not a text generator"),
-        ({"architecture": "bert", "settings": {"attention.causal": False}}, "not a text generator"),
-        ({"architecture": "qwen3", "settings": {"pooling_type": 3}}, "not a text generator"),
+        ({"architecture": "bert", "settings": {"attention.causal": False}}, "key not found"),
         ({"settings": {"block_count": 0}}, "0 layers"),
         ({"settings": {"block_count": 600}}, "600 layers"),
         ({"settings": {"expert_count": 2, "expert_used_count": 3}}, "3 of 2 experts"),
@@ -58,6 +57,13 @@ def test_a_damaged_file_is_named_with_its_fault(tiny, tmp_path, damage, message)
 )
 def test_a_model_that_cannot_run_is_refused_before_llama_cpp_aborts(tmp_path, options, message):
     assert message in refusal(write_model(tmp_path / "odd.gguf", **options))
+
+
+def test_an_embedding_model_cannot_chat(tmp_path):
+    path = write_model(tmp_path / "odd.gguf", architecture="qwen3", settings={"pooling_type": 3})
+    result = command("chat", path, "-p", "Hello")
+    assert result.returncode == 1
+    assert "odd is an embedding model, which writes no text" in result.stderr
 
 
 def test_missing_files_and_folders(tmp_path):

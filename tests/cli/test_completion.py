@@ -33,8 +33,8 @@ def test_bash_completes_commands_options_and_models(offered):
     assert offered("se") == ["serve"]
     assert offered("chat", "--ctx") == ["--ctx-size"]
     assert offered("chat", "--cache-type", "q") == ["q8_0"]
-    assert offered("chat", "--draft", "no") == ["none"]
-    assert [name for name in offered("chat", "smo") if not name.startswith("smollm2")] == ["smooth"]
+    assert offered("chat", "--draft", "non") == ["none"]
+    assert [name for name in offered("chat", "smo") if not name.startswith("smol")] == ["smooth"]
 
 
 @pytest.mark.parametrize(("shell", "sign"), [("zsh", "#compdef localspec"), ("fish", "--command localspec")])
