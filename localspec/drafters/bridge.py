@@ -32,6 +32,9 @@ class _Translation:
     # Bytes that the model wrote past its last candidate, which hold if that one is the last of this many tokens.
     surplus: bytes = b""
     surplus_after: tuple[int, int] = (0, 0)
+    # Roughly how many of the request's tokens the model has read, for as long as its cache keeps this length.
+    read: int = 0
+    cache_length: int | None = None
 
 
 @dataclass
@@ -73,17 +76,37 @@ class BridgedDrafter(Drafter[_Translation]):
         place = len(request.tokens) + len(tip.path), (tip.path or request.tokens)[-1]
         if translation.surplus_after == place and _is_whole(translation.surplus):
             return _Continuation(tip, translation.surplus)
+        if not translation.gate.admit(tip, self._unread(tip), sharers):
+            return _Continuation(tip)
         tokens = self._translated(request, tip.path)
-        if not tokens or not self._runner.admit(tip, tokens, translation.gate, sharers):
+        if not 0 < len(tokens) <= self._runner.backend.context_size:
+            return _Continuation(tip)
+        if not self._runner.catch_up(tip, tokens, self._runner.uncached(request, tokens), translation.gate):
             return _Continuation(tip)
         committed = len(self._translated(request, ())) if tip.path else len(tokens)
         return _Continuation(tip, tokens=tokens, committed=committed)
+
+    def _unread(self, tip: Tip) -> int:
+        """An estimate, since translating at every step would slow a reply that the model cannot help."""
+        request = tip.request
+        translation = self.state_of(request)
+        if len(self._runner.backend.cached(request.sequence)) != translation.cache_length:
+            self._note_read(tip, self._runner.uncached(request, self._translated(request, tip.path)))
+        return max(len(request.tokens) + len(tip.path) - translation.read, 1)
+
+    def _note_read(self, tip: Tip, unread: int) -> None:
+        request = tip.request
+        translation = self.state_of(request)
+        translation.read = len(request.tokens) + len(tip.path) - unread
+        translation.cache_length = len(self._runner.backend.cached(request.sequence))
 
     def _extend(self, continuations: Sequence[_Continuation]) -> None:
         queries = [
             Query(each.tip.request, each.tokens, 1, max(len(each.tokens) - each.committed, 0)) for each in continuations
         ]
         for continuation, rows in zip(continuations, self._runner.run(queries), strict=True):
+            if rows is not None:
+                self._note_read(continuation.tip, 0)
             if rows is None or self._tokenizer.is_end(token := int(rows[0].argmax())):
                 continuation.tokens = []
                 continue

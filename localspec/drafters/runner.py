@@ -27,16 +27,23 @@ class Runner:
 
     def admit(self, tip: Tip, tokens: list[int], gate: Gate, sharers: int) -> bool:
         """Whether to draft after `tokens` now. If only a long prefill stands in the way, it runs a batch of that."""
-        backend = self.backend
-        cached = min(shared_prefix(backend.cached(tip.request.sequence), tokens), len(tokens) - 1)
-        if len(tokens) > backend.context_size or not gate.admit(tip, len(tokens) - cached, sharers):
+        uncached = self.uncached(tip.request, tokens)
+        if len(tokens) > self.backend.context_size or not gate.admit(tip, uncached, sharers):
             return False
-        if len(tokens) - cached <= backend.batch_size:
+        return self.catch_up(tip, tokens, uncached, gate)
+
+    def uncached(self, request: RequestState, tokens: list[int]) -> int:
+        """How many of the tokens a pass would evaluate."""
+        return max(len(tokens) - shared_prefix(self.backend.cached(request.sequence), tokens), 1)
+
+    def catch_up(self, tip: Tip, tokens: list[int], uncached: int, gate: Gate) -> bool:
+        """What `admit` does once the gate has agreed."""
+        if uncached <= self.backend.batch_size:
             gate.note_caught_up()
             return True
         # One batch a step, so that every stream keeps moving.
         if not tip.path:
-            self.run([Query(tip.request, tokens[: cached + backend.batch_size], 0)])
+            self.run([Query(tip.request, tokens[: len(tokens) - uncached + self.backend.batch_size], 0)])
         return False
 
     def run(self, queries: Sequence[Query]) -> list[Logits | None]:
