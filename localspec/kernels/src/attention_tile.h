@@ -109,17 +109,23 @@ template <class V, class Cache> struct Attention {
         UNROLLED_FOR (int q = 0; q < N; q++)
             UNROLLED_FOR (int v = 0; v < Planes * kVectors; v++)
                 sums[q][v] = V::load(task.queries[q].output + first + v * kLanes);
-        for (int c = 0; c < count; c++) {
-            UNROLLED_FOR (int p = 0; p < Planes; p++) {
-                V::prefetch(reinterpret_cast<uintptr_t>(Cache::value_row(head, first_plane + p, cells[c])) +
-                            kPrefetchBytes * 2);
-                Floats values[kVectors];
-                UNROLLED_FOR (int v = 0; v < kVectors; v++)
-                    values[v] = Cache::load_values(head, first_plane + p, cells[c], v * kLanes);
-                UNROLLED_FOR (int q = 0; q < N; q++)
+        for (int done = 0; done < count; done += kLanes, cells += kLanes) {
+            // Side by side, the queries' weights need one address register between them.
+            alignas(64) float block[N][kLanes];
+            UNROLLED_FOR (int q = 0; q < N; q++)
+                V::store(block[q], V::load(weights + q * row_floats + done));
+            const int in_block = smaller(kLanes, count - done);
+            ROLLED_FOR (int c = 0; c < in_block; c++) {
+                Floats values[Planes * kVectors];
+                UNROLLED_FOR (int p = 0; p < Planes; p++) {
+                    V::prefetch(reinterpret_cast<uintptr_t>(Cache::value_row(head, first_plane + p, cells[c])) +
+                                kPrefetchBytes * 2);
                     UNROLLED_FOR (int v = 0; v < kVectors; v++)
-                        sums[q][p * kVectors + v] =
-                            V::mul_add(values[v], V::splat(weights[q * row_floats + c]), sums[q][p * kVectors + v]);
+                        values[p * kVectors + v] = Cache::load_values(head, first_plane + p, cells[c], v * kLanes);
+                }
+                UNROLLED_FOR (int q = 0; q < N; q++)
+                    UNROLLED_FOR (int v = 0; v < Planes * kVectors; v++)
+                        sums[q][v] = V::mul_add(values[v], V::splat(block[q][c]), sums[q][v]);
             }
         }
         UNROLLED_FOR (int q = 0; q < N; q++)

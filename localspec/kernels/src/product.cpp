@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "repack.h"
 #include "session.h"
@@ -35,28 +36,49 @@ struct Batch {
     std::vector<float *> outputs;
     std::vector<Group> groups;
 
+    std::vector<int> sources;  // which row of the input tensor each input is: a token's experts may share one
+    int64_t source_count = 0;
+
     int size() const { return static_cast<int>(inputs.size()); }
 
+    // A counting sort, so that the time does not grow with the experts times the rows.
     void read(const Tensor *node) {
         const Tensor *x = node->src[1];
-        const Tensor *experts = node->src[2];
-        inputs.clear();
-        outputs.clear();
+        places_.assign(node->src[0]->ne[2], 0);
+        for_each_row(node, [&](int64_t, int64_t, int32_t expert) { places_[expert]++; });
         groups.clear();
-        for (int64_t expert = 0; expert < node->src[0]->ne[2]; expert++) {
-            const int first = size();
-            for (int64_t j = 0; j < node->ne[2]; j++)
-                for (int64_t i = 0; i < node->ne[1]; i++) {
-                    if (experts && *reinterpret_cast<const int32_t *>(experts->data + i * experts->nb[0] +
-                                                                      j * experts->nb[1]) != expert)
-                        continue;
-                    inputs.push_back(reinterpret_cast<const float *>(x->data + i % x->ne[1] * x->nb[1] + j * x->nb[2]));
-                    outputs.push_back(reinterpret_cast<float *>(node->data + i * node->nb[1] + j * node->nb[2]));
-                }
-            if (size() > first)
-                groups.push_back({expert, first, size() - first});
+        int rows = 0;
+        for (size_t expert = 0; expert < places_.size(); expert++) {
+            const int count = std::exchange(places_[expert], rows);
+            if (count)
+                groups.push_back({static_cast<int64_t>(expert), rows, count});
+            rows += count;
         }
+        inputs.resize(rows);
+        outputs.resize(rows);
+        sources.resize(rows);
+        source_count = x->ne[1] * x->ne[2];
+        for_each_row(node, [&](int64_t i, int64_t j, int32_t expert) {
+            const int place = places_[expert]++;
+            inputs[place] = reinterpret_cast<const float *>(x->data + i % x->ne[1] * x->nb[1] + j * x->nb[2]);
+            sources[place] = static_cast<int>(i % x->ne[1] + j * x->ne[1]);
+            outputs[place] = reinterpret_cast<float *>(node->data + i * node->nb[1] + j * node->nb[2]);
+        });
     }
+
+private:
+    template <class Use> static void for_each_row(const Tensor *node, Use &&use) {
+        const Tensor *experts = node->src[2];
+        for (int64_t j = 0; j < node->ne[2]; j++)
+            for (int64_t i = 0; i < node->ne[1]; i++) {
+                const char *choice = experts ? experts->data + i * experts->nb[0] + j * experts->nb[1] : nullptr;
+                const int32_t expert = choice ? *reinterpret_cast<const int32_t *>(choice) : 0;
+                if (expert >= 0 && expert < node->src[0]->ne[2])
+                    use(i, j, expert);
+            }
+    }
+
+    std::vector<int> places_;  // by expert
 };
 
 uint8_t *next_cache_line(uint8_t *bytes) { return bytes + -reinterpret_cast<uintptr_t>(bytes) % kCacheLine; }
@@ -139,16 +161,35 @@ private:
         // Threads take separate spans, not tokens, because a span's tokens share cache lines.
         const int64_t begin = shared ? worker_.share_begin(spans_, worker_.index) : 0;
         const int64_t end = shared ? worker_.share_begin(spans_, worker_.index + 1) : spans_;
-        for (const Batch::Group &group : batch_.groups)
-            for_each_tile(isa_, group, [&](int first, int count) {
-                const size_t bytes = layout_.input_bytes();
-                for (int t = 0; t < count; t++)
-                    kernels_.quantize(batch_.inputs[first + t] + begin * layout_.columns(),
-                                      static_cast<int>(end - begin),
-                                      inputs_ + first * token_bytes_ + (begin * count + t) * bytes, count * bytes);
-            });
+        quantize_spans(begin, static_cast<int>(end - begin));
         if (shared)
             session_.team.wait(worker_);
+    }
+
+    // A token is quantized for its first expert, and copied for the others.
+    void quantize_spans(int64_t begin, int spans) {
+        struct Row {
+            uint8_t *first_span;
+            size_t stride;
+        };
+        thread_local std::vector<Row> by_source;
+        by_source.assign(batch_.source_count, {});
+        const size_t bytes = layout_.input_bytes();
+        for (const Batch::Group &group : batch_.groups)
+            for_each_tile(isa_, group, [&](int first, int count) {
+                for (int t = 0; t < count; t++) {
+                    const Row row = {inputs_ + first * token_bytes_ + (begin * count + t) * bytes, count * bytes};
+                    Row &done = by_source[batch_.sources[first + t]];
+                    if (done.first_span) {
+                        for (int s = 0; s < spans; s++)
+                            std::memcpy(row.first_span + s * row.stride, done.first_span + s * done.stride, bytes);
+                        continue;
+                    }
+                    const float *values = batch_.inputs[first + t] + begin * layout_.columns();
+                    kernels_.quantize(values, spans, row.first_span, row.stride);
+                    done = row;
+                }
+            });
     }
 
     void multiply(const Batch::Group &group, int64_t first_place, int64_t end_place) const {
@@ -171,15 +212,16 @@ private:
         codes.resize(std::max(codes.size(), kBlockSteps * plane_stride + kCacheLine));
         const Stripe unpacked = {packed.headers, next_cache_line(codes.data()), plane_stride};
         kernels_.unpack(packed, spans_ * layout_.blocks, unpacked);
+        // Each tile fetches its part of the next stripe, or unpacking that would wait for memory.
+        const size_t bytes_a_token = divide_up(matrix_.plane_bytes, group.count);
+        const auto part = [&](int token) {
+            return std::min(bytes_a_token * (token - group.first), matrix_.plane_bytes) / kCacheLine * kCacheLine;
+        };
         for_each_tile(isa_, group, [&](int first, int count) {
-            // Each tile fetches its part of the next stripe, or unpacking that would wait for memory.
-            const auto part = [&](int token) {
-                return matrix_.plane_bytes * (token - group.first) / group.count / kCacheLine * kCacheLine;
-            };
+            const uintptr_t next = reinterpret_cast<uintptr_t>(packed.first_plane) + matrix_.plane_bytes + part(first);
+            const size_t bytes = part(first + count) - part(first);
             for (int plane = 0; plane < layout_.bits; plane++)
-                isa_.prefetch(reinterpret_cast<uintptr_t>(packed.first_plane) + plane * packed.plane_stride +
-                                  matrix_.plane_bytes + part(first),
-                              part(first + count) - part(first));
+                isa_.prefetch(next + plane * packed.plane_stride, bytes);
             multiply_stripe(kernels_.multiply_unpacked[kWideTileTokens - count], unpacked, place, first, count);
         });
     }
