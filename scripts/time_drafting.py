@@ -24,6 +24,7 @@ from localspec.backend.native import llama
 from localspec.data.declarations import options_of
 from localspec.data.options import LoadOptions
 from localspec.data.request import Request, Settings
+from localspec.drafters.bridge import BridgedDrafter
 from localspec.drafters.lookup import LookupDrafter
 from localspec.drafters.model import ModelDrafter
 from localspec.drafters.successors import SuccessorDrafter
@@ -53,7 +54,7 @@ class SetUp:
         for drafter in self._engine.drafters:
             if isinstance(drafter, LookupDrafter):
                 drafter.uses_logits = uses_logits
-            elif isinstance(drafter, ModelDrafter):
+            elif isinstance(drafter, ModelDrafter | BridgedDrafter):
                 drafter.correction_weight *= corrects
             elif isinstance(drafter, SuccessorDrafter):
                 drafter.prior.filled *= uses_prior

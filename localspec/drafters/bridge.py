@@ -7,11 +7,15 @@ target's tokens, longest first. A wrong cut is only a rejected draft, so the rep
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
-from localspec.contracts.backend import Backend
+import numpy as np
+
+from localspec.contracts.backend import Backend, Logits
 from localspec.contracts.spelling import Spelling
 from localspec.contracts.text import Tokenizer
-from localspec.drafters.candidates import rated, top_probability
+from localspec.drafters import correction
+from localspec.drafters.candidates import likeliest_tokens, rated, sibling
 from localspec.drafters.gate import Gate
 from localspec.drafters.runner import Query, Runner
 from localspec.speculation.drafter import Drafter, Tip
@@ -27,6 +31,7 @@ _MAX_PASSES = 8
 @dataclass
 class _Translation:
     gate: Gate = field(default_factory=Gate)
+    own_logits: correction.OwnLogits = field(default_factory=correction.OwnLogits)
     closed: int = 0  # how many of the request's tokens `tokens` stands for, for good
     tokens: list[int] = field(default_factory=list)
     # Bytes that the model wrote past its last candidate, which hold if that one is the last of this many tokens.
@@ -46,6 +51,7 @@ class _Continuation:
     confidence: float = 1
     tokens: list[int] = field(default_factory=list)  # the model's own, while it is still writing
     committed: int = 0
+    others: list[tuple[int, float]] = field(default_factory=list)  # the model's own that could have come first
 
 
 class BridgedDrafter(Drafter[_Translation]):
@@ -58,6 +64,8 @@ class BridgedDrafter(Drafter[_Translation]):
         self._tokenizer = tokenizer
         self._own = Spelling(tokenizer.pieces)
         self._target = Spelling(target_tokenizer.pieces)
+        self._target_ids = np.array([self._target.longest(piece) or 0 for piece in tokenizer.pieces], np.intp)
+        self.correction_weight = correction.WEIGHT
         self._adds_space = self._own.text(tokenizer.tokenize("a", is_prompt=False)).startswith(b" ")
 
     def prepare(self, request: RequestState) -> _Translation:
@@ -101,20 +109,49 @@ class BridgedDrafter(Drafter[_Translation]):
         translation.cache_length = len(self._runner.backend.cached(request.sequence))
 
     def _extend(self, continuations: Sequence[_Continuation]) -> None:
-        queries = [
-            Query(each.tip.request, each.tokens, 1, max(len(each.tokens) - each.committed, 0)) for each in continuations
-        ]
+        queries = [self._query(continuation) for continuation in continuations]
         for continuation, rows in zip(continuations, self._runner.run(queries), strict=True):
-            if rows is not None:
-                self._note_read(continuation.tip, 0)
-            if rows is None or self._tokenizer.is_end(token := int(rows[0].argmax())):
+            ranked = [] if rows is None else self._ranked(continuation, rows)
+            if not ranked or self._tokenizer.is_end(ranked[0][0]):
                 continuation.tokens = []
                 continue
+            (token, probability), *others = ranked
+            if not continuation.text:
+                continuation.others = others
             # What ends a run of white space says only where to cut it.
             if not continuation.text.isspace():
-                continuation.confidence *= top_probability(rows[0], token)
+                continuation.confidence *= probability
             continuation.text += self._own.pieces[token]
             continuation.tokens = [] if _is_whole(continuation.text) else [*continuation.tokens, token]
+
+    def _query(self, continuation: _Continuation) -> Query:
+        request = continuation.tip.request
+        tokens = continuation.tokens
+        is_first = not (continuation.text or continuation.tip.path)
+        # The row before the last stands at the target's last place only if both models end in the same piece.
+        wants_last_logits = (
+            is_first
+            and self.state_of(request).own_logits.for_last(request.tokens) is None
+            and self._own.pieces[tokens[-1]] == self._target.pieces[request.text_tokens[-1]]
+        )
+        return Query(request, tokens, 2 if wants_last_logits else 1, max(len(tokens) - continuation.committed, 0))
+
+    def _ranked(self, continuation: _Continuation, rows: Logits) -> list[tuple[int, float]]:
+        tip = continuation.tip
+        request = tip.request
+        self._note_read(tip, 0)
+        if continuation.text:
+            return likeliest_tokens(tip, rows[-1])
+        own_logits = self.state_of(request).own_logits
+        shift = None
+        if not tip.path and request.last_logits is not None:
+            own = rows[0] if len(rows) == 2 else own_logits.for_last(request.tokens)
+            if own is not None:
+                weight = self.correction_weight
+                shift = partial(correction.shift, weight, request.last_logits, own, target_ids=self._target_ids)
+        ranked = likeliest_tokens(tip, rows[-1], shift)
+        own_logits.note(request.tokens, tip.path, rows[-1])
+        return ranked
 
     def _candidates(self, continuation: _Continuation) -> list[Candidate]:
         tip = continuation.tip
@@ -126,7 +163,11 @@ class BridgedDrafter(Drafter[_Translation]):
         translation.surplus_after = len(tip.request.tokens) + len(tip.path) + 1, token
         candidate = rated(tip, token, continuation.confidence)
         tip.request.planner.note_model_candidate(candidate)
-        return [candidate]
+        candidates = {token: candidate}
+        for own_token, probability in continuation.others:
+            if (other := self._target.longest(self._own.pieces[own_token])) is not None:
+                candidates.setdefault(other, sibling(tip, other, probability))
+        return list(candidates.values())
 
     def _translated(self, request: RequestState, path: Sequence[int]) -> list[int]:
         translation = self.state_of(request)

@@ -37,9 +37,7 @@ def candidates_from(tip: Tip, logits: Logits, shift: Shift | None = None) -> lis
         ranked = [(likeliest, 1.0)]
         distribution = Distribution.certain(likeliest)
     elif sampler.is_greedy:
-        scores = _shifted(logits, tokens, shift)
-        scores -= scores.item(scores.argmax())
-        ranked = _likeliest(tokens, np.exp(scores, out=scores), tip.min_sibling_probability / 2)
+        ranked = _ranked(tip, logits, tokens, shift)
         distribution = Distribution.certain(ranked[0][0])
     else:
         places, probabilities = sampler.distribution(_shifted(logits, tokens, shift))
@@ -51,7 +49,7 @@ def candidates_from(tip: Tip, logits: Logits, shift: Shift | None = None) -> lis
     first.drawn_from = distribution
     if request.relaxation and request.relaxation.needs_draft_logits:
         first.logits = logits.copy()
-    return [first, *[_sibling(tip, token, confidence) for token, confidence in others]]
+    return [first, *[sibling(tip, token, confidence) for token, confidence in others]]
 
 
 def rated(tip: Tip, token: int, confidence: float) -> Candidate:
@@ -69,6 +67,20 @@ def rated(tip: Tip, token: int, confidence: float) -> Candidate:
 def top_probability(logits: Logits, likeliest: int) -> float:
     best = logits.item(likeliest)
     return float(1 / np.exp(logits[logits >= best - _NEGLIGIBLE_GAP] - best).sum())
+
+
+def likeliest_tokens(tip: Tip, logits: Logits, shift: Shift | None = None) -> list[tuple[int, float]]:
+    """The best and those that may pay as its siblings, with their probabilities. For ids that are not the target's."""
+    best = logits.item(logits.argmax())
+    if not math.isfinite(best):
+        return []
+    return _ranked(tip, logits, (logits >= best - _NEGLIGIBLE_GAP).nonzero()[0], shift)
+
+
+def _ranked(tip: Tip, logits: Logits, tokens: NDArray[np.intp], shift: Shift | None) -> list[tuple[int, float]]:
+    scores = _shifted(logits, tokens, shift)
+    scores -= scores.item(scores.argmax())
+    return _likeliest(tokens, np.exp(scores, out=scores), tip.min_sibling_probability / 2)
 
 
 def _shifted(logits: Logits, tokens: NDArray[np.intp], shift: Shift | None) -> Logits:
@@ -94,7 +106,7 @@ def _likeliest(tokens: NDArray[np.intp], weights: NDArray[Any], min_share: float
     return found
 
 
-def _sibling(tip: Tip, token: int, confidence: float) -> Candidate:
+def sibling(tip: Tip, token: int, confidence: float) -> Candidate:
     is_unlikely = bool(tip.rival and tip.rival.prior > 0.5)
     kind = "sibling", bisect_right(_SIBLING_STEPS, confidence), is_unlikely, tip.request.sampler.is_greedy
     return Candidate(token, "draft", kind, (0.02 + 0.8 * confidence) / (2 if is_unlikely else 1))

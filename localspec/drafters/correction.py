@@ -39,7 +39,12 @@ class OwnLogits:
         return self._by_path.get(tuple(tokens[self._start : -1]))
 
 
-def shift(weight: float, target: Logits, own: Logits, tokens: NDArray[np.intp]) -> Logits | None:
-    """What to add to the logits of `tokens`, given both models' logits for the last committed token."""
-    difference: Logits = target.take(tokens) - own.take(tokens)
+def shift(
+    weight: float, target: Logits, own: Logits, tokens: NDArray[np.intp], target_ids: NDArray[np.intp] | None = None
+) -> Logits | None:
+    """What to add to the logits of `tokens`, given both models' logits for the last committed token.
+
+    `target_ids` has the target's token for each of the draft model's, where they differ.
+    """
+    difference: Logits = target.take(tokens if target_ids is None else target_ids.take(tokens)) - own.take(tokens)
     return weight * difference if math.isfinite(difference.sum()) else None
