@@ -6,7 +6,7 @@ import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -32,8 +32,17 @@ def streaming(server, **fields):
         yield (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
 
 
+def engines_of(server):
+    engines = []
+    for child in psutil.Process(server.pid).children():
+        with suppress(psutil.NoSuchProcess):  # one may end meanwhile
+            if "spawn_main" in " ".join(child.cmdline()):
+                engines.append(child)
+    return engines
+
+
 def engine_of(server):
-    (engine,) = (child for child in psutil.Process(server.pid).children() if "spawn_main" in " ".join(child.cmdline()))
+    (engine,) = engines_of(server)
     return engine
 
 
@@ -141,8 +150,7 @@ def test_an_idle_model_is_unloaded_and_comes_back_for_the_next_request(tiny):
     with serving(tiny, "--idle-unload", 0.005) as server:
         for _ in range(2):
             wait_until(lambda: httpx.get(f"{server.url}/api/ps").json() == {"models": []})
-            with pytest.raises(ValueError, match="not enough values"):
-                engine_of(server)
+            wait_until(lambda: not engines_of(server))
             assert httpx.get(f"{server.url}/health").status_code == 200
             with ThreadPoolExecutor() as pool:
                 assert len(set(pool.map(ask, [server] * 3))) == 1
